@@ -1,0 +1,1 @@
+"""Carry an unmodified program across the walltime limits of a shared cluster."""

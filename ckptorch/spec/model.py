@@ -1,0 +1,95 @@
+"""A job as frozen, typed values: durations in seconds, sizes in bytes, paths absolute.
+
+These values are stored in a job's directory, so a field is never renamed or removed, and a new
+one has a default.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Auto = Literal["auto"]
+
+
+class Resources(Struct, frozen=True):
+    cpus: int | None = None
+    memory_bytes: int | None = None
+    gpus: int = 0
+
+
+class CheckpointPolicy(Struct, frozen=True):
+    every_s: float | Literal["auto", "never"] = "auto"
+    margin_s: float | Auto = "auto"
+    keep: int = 3
+    rehearse: Literal["auto", "always", "never"] = "auto"
+    files: tuple[str, ...] = ()
+    """Globs, relative to `workdir`: more files to save and roll back."""
+    ignore: tuple[str, ...] = ()
+    """Globs, relative to `workdir`: files never to save or roll back."""
+    dir: str | None = None
+    scratch: str = "/tmp"
+    """A node-local directory that has the same path on every node."""
+
+
+class Limits(Struct, frozen=True):
+    allocations: int = 1000
+    retries: int = 3
+    total_time_s: float | None = None
+
+
+class SlurmOptions(Struct, frozen=True):
+    partition: str | None = None
+    """One name, or several joined by commas."""
+    account: str | None = None
+    qos: str | None = None
+    time_min_s: float | Auto | None = None
+    options: tuple[str, ...] = ()
+
+
+class HtcondorOptions(Struct, frozen=True):
+    transfer: bool | Auto = "auto"
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    options: dict[str, str] = {}
+
+
+class SignalOptions(Struct, frozen=True):
+    send: str = "USR1"
+    """A signal's name without SIG."""
+    resume: str | tuple[str, ...] | None = None
+    saved_status: int = 75
+
+
+class Hooks(Struct, frozen=True):
+    """Shell lines to run on each kind of event."""
+
+    checkpoint: str | None = None
+    requeue: str | None = None
+    completed: str | None = None
+    failed: str | None = None
+
+
+class Array(Struct, frozen=True):
+    tasks: tuple[int, ...]
+    parallel: int | None = None
+
+
+class JobSpec(Struct, frozen=True):
+    name: str
+    command: str | tuple[str, ...]
+    """A string runs in a shell; a tuple runs as is."""
+    workdir: str
+    env: dict[str, str] = {}
+    setup: str | None = None
+    engine: str = "auto"
+    scheduler: str = "auto"
+    walltime_s: float | None = None
+    """Of one allocation. None leaves it to the scheduler."""
+    resources: Resources = Resources()
+    checkpoint: CheckpointPolicy = CheckpointPolicy()
+    limits: Limits = Limits()
+    slurm: SlurmOptions = SlurmOptions()
+    htcondor: HtcondorOptions = HtcondorOptions()
+    signal: SignalOptions = SignalOptions()
+    hooks: Hooks = Hooks()
+    array: Array | None = None
