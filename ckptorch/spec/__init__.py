@@ -1,0 +1,1 @@
+"""Job files. Importing this package stays cheap: only `load` and its helpers need YAML."""

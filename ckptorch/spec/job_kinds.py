@@ -1,0 +1,132 @@
+"""The kinds of value that only a job has: commands, signals, arrays and scheduler options."""
+
+import os
+import re
+import shlex
+import signal
+
+from ckptorch.errors import InputError
+from ckptorch.spec.kinds import LIST_SCHEMA, TEXT_SCHEMA, Kind, items, line, table, text, word
+from ckptorch.spec.model import Array
+from ckptorch.spec.names import check_name
+from ckptorch.spec.tree import Node, Text, did_you_mean
+
+MAX_TASKS = 100_000
+
+_TASK_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?")
+_COMMA_ADVICE = "Inside [] or {}, put a value that holds a comma in quotes"
+
+
+def _command(node: Node) -> str | tuple[str, ...]:
+    program, *arguments = [text(item) for item in items(node)] or [""]
+    if not program.strip():
+        raise InputError("it names no program. Write it like `python train.py`")
+    if isinstance(node, Text):
+        return program
+    return (os.path.expanduser(program), *arguments)
+
+
+def _signal(node: Node) -> str:
+    value = line(node)
+    names = {name[3:]: str(int(number)) for name, number in signal.Signals.__members__.items()}
+    for name, number in names.items():
+        if value.upper().removeprefix("SIG") in (name, number):
+            if name in ("KILL", "STOP"):
+                raise InputError(f"no program can catch {name}. Name the signal that makes it save")
+            return name
+    advice = did_you_mean(value, map(str.lower, names)) or "Write it like USR1, TERM or INT"
+    raise InputError(f"{value!r} is not a signal. {advice}")
+
+
+def _array(node: Node) -> Array:
+    value = ",".join(line(item) for item in items(node))
+    ranges, percent, parallel = re.sub(r" *([-,:%]) *", r"\1", value).partition("%")
+    if percent and not re.fullmatch(r"0*[1-9][0-9]{0,8}", parallel):
+        raise InputError("% must be followed by how many tasks may run at once, as in 1-100%10")
+    tasks: set[int] = set()
+    listed = 0
+    for part in ranges.split(","):
+        match = _TASK_RANGE.fullmatch(part)
+        if not match:
+            raise InputError(f"{part!r} is not a task or a range. Write 1-100%10, 1,3,5 or 0-20:4")
+        first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+        if last < first or step == 0:
+            raise InputError(
+                f"{part!r} has no tasks. Write LOW-HIGH, or LOW-HIGH:STEP as in 0-20:4"
+            )
+        numbers = range(first, last + 1, step)
+        listed += len(numbers)
+        if listed > MAX_TASKS:
+            raise InputError(f"it has more than {MAX_TASKS} tasks. Split it into several jobs")
+        tasks.update(numbers)
+    return Array(tuple(sorted(tasks)), int(parallel) if percent else None)
+
+
+def _partitions(node: Node) -> str | None:
+    listed = ",".join(line(item) for item in items(node))
+    return ",".join(dict.fromkeys(listed.replace(",", " ").split())) or None
+
+
+def _sbatch_options(node: Node) -> tuple[str, ...]:
+    """Each option becomes one argument, `--name=value` or `-Nvalue`."""
+    options: list[str] = []
+    for item in items(node):
+        for part in _sbatch_words(text(item), whole=item is not node):
+            if re.search(r"[\x00-\x1f\x7f]", part):
+                raise InputError(f"{part!r} holds a line break or a control character. Remove that")
+            if re.match(r"--?[A-Za-z]", part):
+                options.append(part)
+            elif options and re.fullmatch(r"--[\w-]+|-\w", options[-1]):
+                options[-1] += f"={part}" if options[-1].startswith("--") else part
+            else:
+                raise InputError(
+                    f"{part!r} is not an sbatch option, such as --constraint=avx2. {_COMMA_ADVICE}"
+                )
+    return tuple(options)
+
+
+def _sbatch_words(value: str, *, whole: bool) -> list[str]:
+    # A list's item such as `--comment=my first job` needs no inner quotes.
+    if whole and re.match(r"--[\w-]+=(?![\"'])", value) and " -" not in value:
+        return [value]
+    try:
+        return [part for part in shlex.split(value) if part != "#SBATCH"]
+    except ValueError:
+        raise InputError(f"{value!r} has an open quote or a stray backslash. Mend it") from None
+
+
+def _check_variable(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        advice = "Write `NAME: value`, with only letters, digits and _ in NAME"
+        raise InputError(f"{name!r} cannot name a variable. {advice}. {_COMMA_ADVICE}")
+
+
+def _check_submit_command(name: str) -> None:
+    if not re.fullmatch(r"\+?[A-Za-z_][A-Za-z0-9_.]*", name):
+        advice = "Write it like `request_disk: 10G`"
+        raise InputError(f"{name!r} is not a submit command. {advice}. {_COMMA_ADVICE}")
+
+
+def _workers(node: Node) -> None:
+    raise InputError("jobs with workers are not supported yet. Remove this key")
+
+
+def backend(*known: str) -> Kind:
+    """An open name: other packages add engines and schedulers."""
+
+    def read(node: Node) -> str:
+        name = word(node)
+        return name.lower() if name.lower() in known else name
+
+    return Kind(read, {"type": ("string",), "examples": known})
+
+
+NAME = Kind(lambda node: check_name(text(node)), TEXT_SCHEMA)
+COMMAND = Kind(_command, {**LIST_SCHEMA, "minItems": 1})
+ENVIRONMENT = table(_check_variable, text)
+SIGNAL = Kind(_signal, {"type": ("string", "integer"), "examples": ("USR1", "TERM")})
+ARRAY = Kind(_array, {**LIST_SCHEMA, "examples": ("1-100%10", "1,3,5", "0-20:4")})
+PARTITIONS = Kind(_partitions, LIST_SCHEMA)
+SBATCH_OPTIONS = Kind(_sbatch_options, LIST_SCHEMA)
+SUBMIT_COMMANDS = table(_check_submit_command, line)
+WORKERS = Kind(_workers, {"type": ()})

@@ -1,0 +1,125 @@
+"""Makes a JobSpec from a job file, a command line or Python values.
+
+The strongest source wins, key by key: `--set`, the job, its profile, the model's default.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ckptorch.errors import InputError
+from ckptorch.spec.keys import JOB_KEYS
+from ckptorch.spec.model import JobSpec
+from ckptorch.spec.names import name_for_command, valid_name
+from ckptorch.spec.profiles import find_profile
+from ckptorch.spec.reader import read_file
+from ckptorch.spec.settings import Setting, Settings, apply_overrides, read_settings
+from ckptorch.spec.tree import Node, Place, from_python
+from ckptorch.spec.units import format_duration
+
+_NOT_IN_A_PROFILE = ("name", "command", "profile")
+
+
+def load_job(path: Path, overrides: Sequence[str] = ()) -> JobSpec:
+    """The job in a job file. `overrides` are `KEY=VALUE` strings with dotted keys."""
+    path = Path(os.path.expanduser(path))
+    return _resolve(read_file(path), path.parent, overrides, valid_name(path.stem))
+
+
+def job_from_command(
+    command: Sequence[str], workdir: Path, overrides: Sequence[str] = ()
+) -> JobSpec:
+    """The job that runs `command` as is, in `workdir`."""
+    words = command if isinstance(command, str) else tuple(command)
+    return _resolve(from_python({"command": words}, Place("command line")), workdir, overrides)
+
+
+def job_from_mapping(
+    values: Mapping[str, object], base: Path, overrides: Sequence[str] = ()
+) -> JobSpec:
+    """The job that a file in the directory `base` with these keys would describe."""
+    return _resolve(from_python(values, Place("job")), base, overrides)
+
+
+def _resolve(root: Node, base: Path, overrides: Sequence[str], name: str | None = None) -> JobSpec:
+    base = Path(os.path.expanduser(base))
+    own = _without_nulls(apply_overrides(read_settings(root, JOB_KEYS), overrides, JOB_KEYS))
+    if "command" not in own:
+        raise root.place.error("there is no command. Add one, such as `command: python train.py`")
+    settings = _profile(own.pop("profile", None)) | own
+    settings.setdefault("workdir", Setting(Path(), root.place))
+    fields = _fields(settings, base)
+    if "name" not in fields:
+        command = fields["command"]
+        words = command.split() if isinstance(command, str) else command
+        fields["name"] = name or name_for_command(words)
+    job = msgspec.convert(fields, JobSpec)
+    _check_whole(job, settings)
+    return job
+
+
+def _without_nulls(settings: Settings) -> dict[str, Setting]:
+    return {name: setting for name, setting in settings.items() if setting}
+
+
+def _profile(choice: Setting | None) -> dict[str, Setting]:
+    if choice is None:
+        return {}
+    path = find_profile(str(choice.value), choice.place)
+    settings = _without_nulls(read_settings(read_file(path), JOB_KEYS))
+    for name in _NOT_IN_A_PROFILE:
+        if name in settings:
+            raise settings[name].place.error(f"a profile cannot set {name}. Set it in the job")
+    return settings
+
+
+def _fields(settings: Mapping[str, Setting], base: Path) -> dict[str, Any]:
+    """The settings, nested and named as the model has them."""
+    fields: dict[str, Any] = {}
+    for name, setting in settings.items():
+        if name in JOB_KEYS:
+            *parents, field = (name + JOB_KEYS[name].suffix).split(".")
+        else:
+            table = next(key for key in JOB_KEYS if name.startswith(f"{key}."))
+            parents, field = table.split("."), name.removeprefix(f"{table}.")
+        target = fields
+        for parent in parents:
+            target = target.setdefault(parent, {})
+        value = setting.value
+        target[field] = _absolute(base / value) if isinstance(value, Path) else value
+    return fields
+
+
+def _absolute(path: Path) -> str:
+    # Links are kept, since a site's /home or /scratch may lead elsewhere on another node. Only
+    # `..` needs them followed.
+    absolute = os.path.realpath(path) if ".." in path.parts else os.path.abspath(path)
+    try:
+        absolute.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"the path {absolute!a} is not UTF-8. Rename that directory") from None
+    return absolute
+
+
+def _check_whole(job: JobSpec, settings: Mapping[str, Setting]) -> None:
+    if not os.path.isdir(job.workdir):
+        raise settings["workdir"].place.error(
+            f"workdir: {job.workdir} is not a directory. Create it, or correct the path"
+        )
+    if job.walltime_s is None:
+        return
+    walltime = f"the walltime of {format_duration(job.walltime_s)}"
+    margin, time_min = job.checkpoint.margin_s, job.slurm.time_min_s
+    if isinstance(margin, float) and margin >= job.walltime_s:
+        raise settings["checkpoint.margin"].place.error(
+            f"checkpoint.margin: {format_duration(margin)} leaves nothing of {walltime} "
+            "to work in. Shorten it, or write auto"
+        )
+    if isinstance(time_min, float) and time_min > job.walltime_s:
+        raise settings["slurm.time_min"].place.error(
+            f"slurm.time_min: {format_duration(time_min)} is more than {walltime}. "
+            "Shorten it, or write auto"
+        )

@@ -1,0 +1,41 @@
+"""The job file that `ckptorch init` writes."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from ckptorch.spec.load import job_from_command
+
+_STARTER = """\
+# Submit this with `ckptorch submit FILE`. Only `command` is required.
+command: {command}
+
+# The length of one allocation. The job is saved before it ends, and goes on in the next.
+walltime: 1h
+
+# resources: {{cpus: 4, memory: 8G}}
+# env: {{OMP_NUM_THREADS: 4}}
+# setup: module load gcc        # shell lines, run at the start of every allocation
+# checkpoint: {{every: 30m}}      # default: chosen from what a checkpoint costs
+# slurm: {{partition: NAME, account: NAME}}
+# profile: backfill             # start in any gap of the queue
+"""
+
+
+def starter_job_file(command: Sequence[str]) -> str:
+    """A short commented job file that runs `command` as is."""
+    words = job_from_command(command, Path("/")).command
+    # PyYAML quotes whatever any reader could take for something else; escapes keep it on one line.
+    escape = not all(
+        word.isprintable() and "\N{REPLACEMENT CHARACTER}" not in word for word in words
+    )
+    listed = yaml.safe_dump(
+        list(words),
+        default_flow_style=True,
+        default_style='"' if escape else None,
+        allow_unicode=not escape,
+        width=math.inf,
+    )
+    return _STARTER.format(command=listed.strip())
