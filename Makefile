@@ -1,0 +1,34 @@
+# Every target installs what it needs first. See docs/development.md.
+.PHONY: help setup demo test test-slow test-container test-all lint
+
+# Tests mostly wait, so more of them run at once than there are cores.
+JOBS ?= 4
+RUN := scripts/readable
+PYTEST := $(RUN) scripts/as-test-user pytest -n $(JOBS)
+
+help: ## list these targets
+	@sed -n 's/:.*## /\t/p' Makefile | grep '^[a-z]' | expand -t 16
+
+setup: ## install everything but the container
+	$(RUN) scripts/setup criu slurm workloads cmdstan
+
+demo: ## carry a program across several allocations
+	$(RUN) scripts/setup python
+	$(RUN) scripts/as-test-user scripts/demo
+
+test: setup ## the quick tests
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup ## the other tests
+	$(PYTEST) -m slow $(ARGS)
+
+test-container: ## the scheduler tests, on Debian trixie's SLURM and HTCondor
+	$(RUN) scripts/container test -n $(JOBS) $(or $(ARGS),tests/schedulers tests/test_test_clusters.py)
+
+test-all: test test-slow test-container ## every test
+
+lint: ## ruff and mypy
+	$(RUN) scripts/setup workloads
+	$(RUN) .venv/bin/ruff check
+	$(RUN) .venv/bin/ruff format --check
+	$(RUN) .venv/bin/mypy --strict

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+pytest_plugins = ["support.needs", "support.clusters", "support.cmdstan", "support.jobs"]
+
+
+def pytest_configure():
+    if os.geteuid() == 0:
+        raise pytest.UsageError(
+            "The tests must not run as root. `make test` and `scripts/as-test-user pytest`"
+            " run them as an ordinary user."
+        )
+    # No test may find the site's real scheduler. Test clusters name their own files.
+    os.environ["SLURM_CONF"] = os.devnull
+    os.environ["CONDOR_CONFIG"] = os.devnull
+    for name in list(os.environ):
+        if name != "SLURM_CONF" and name.startswith(("SLURM_", "SBATCH_", "_CONDOR_")):
+            del os.environ[name]

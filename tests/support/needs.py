@@ -1,0 +1,67 @@
+"""`@pytest.mark.needs(NAME, ...)` skips a test where something is missing.
+
+The test fails instead if CKPTORCH_REQUIRE, a list with commas, names what is missing.
+"""
+
+import os
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from ckptorch_criu.install import installed_criu
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+CMDSTAN_PREFIX = CHECKOUT / ".tools" / "cmdstan"
+
+
+def find_program(name):
+    """Like `shutil.which`, but daemons too, which are not on an ordinary user's PATH."""
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+
+
+def _programs(*names):
+    return all(map(find_program, names))
+
+
+# For each name: whether it is here, and how to get it. Tests change HOME and PATH, so look once.
+_NEEDS = {
+    "cmdstan": ((CMDSTAN_PREFIX / "ready").exists(), "install micromamba and run `make setup`"),
+    "container": ("CKPTORCH_TEST_CONTAINER" in os.environ, "run `make test-container`"),
+    "criu": (installed_criu() or _programs("criu"), "run `ckptorch setup`"),
+    "dmtcp": (shutil.which("dmtcp_launch"), "put DMTCP on PATH"),
+    "htcondor": (
+        _programs("condor_master") and find_spec("htcondor2"),
+        "run `make test-container`",
+    ),
+    "lightning": (find_spec("lightning"), "run `make setup`"),
+    "pyslurm": (find_spec("pyslurm"), "install the pyslurm that matches your SLURM"),
+    "r": (_programs("Rscript"), "run `make setup`"),
+    "slurm": (_programs("slurmctld", "slurmd", "sbatch", "munged"), "run `make setup`"),
+    "torch": (find_spec("torch"), "run `make setup`"),
+    "xgboost": (find_spec("xgboost"), "run `make setup`"),
+}
+_REQUIRED = set(os.environ.get("CKPTORCH_REQUIRE", "").replace(",", " ").split())
+
+
+def require(*names):
+    """What the marker does, for a fixture or the middle of a test."""
+    missing = [name for name in names if not _NEEDS[name][0]]
+    for name in missing:
+        if name in _REQUIRED:
+            pytest.fail(f"{name} is in CKPTORCH_REQUIRE but missing: {_NEEDS[name][1]}", False)
+    if missing:
+        pytest.skip("; ".join(f"needs {name}: {_NEEDS[name][1]}" for name in missing))
+
+
+def pytest_configure():
+    if unknown := _REQUIRED - _NEEDS.keys():
+        raise pytest.UsageError(
+            f"CKPTORCH_REQUIRE names {', '.join(sorted(unknown))}; choose from {', '.join(_NEEDS)}"
+        )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    require(*(name for marker in item.iter_markers("needs") for name in marker.args))

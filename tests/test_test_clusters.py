@@ -1,0 +1,45 @@
+"""The test clusters run jobs, listen on loopback alone and leave nothing behind."""
+
+import sys
+
+import psutil
+import pytest
+
+from support.slurm_daemons import SlurmCluster
+
+
+def listening_addresses(processes):
+    return {
+        connection.laddr.ip
+        for process in processes
+        for connection in process.net_connections("tcp")
+        if connection.status == psutil.CONN_LISTEN
+    }
+
+
+@pytest.mark.needs("slurm")
+def test_slurm_cluster_runs_a_job_and_cleans_up(tmp_path):
+    others = set(psutil.Process().children())
+    output = tmp_path / "output"
+    with SlurmCluster("KillWait=7") as cluster:
+        daemons = set(psutil.Process().children()) - others
+        assert listening_addresses(daemons) == {"127.0.0.1"}
+        assert "= 7 sec" in cluster.run("scontrol", "show", "config").stdout
+        script = "echo $$ $SLURMD_NODENAME; exec sleep 600"
+        cluster.run("sbatch", "-w", "n2", "-o", output, "--wrap", script, cwd=tmp_path)
+        cluster.wait_until(lambda: output.exists() and "n2" in output.read_text(), "the job ran")
+        job = psutil.Process(int(output.read_text().split()[0]))
+    assert not [process for process in (job, *daemons) if process.is_running()]
+    assert not cluster.dir.exists()
+
+
+@pytest.mark.slow
+def test_condor_pool_runs_a_job_from_the_bindings(condor_pool, tmp_path):
+    submit = (
+        "import htcondor2 as h;"
+        "h.Schedd().submit(h.Submit('executable=/bin/echo\\narguments=hello\\noutput=output'))"
+    )
+    condor_pool.run(sys.executable, "-c", submit, cwd=tmp_path)
+    output = tmp_path / "output"
+    condor_pool.wait_until(lambda: output.exists() and output.read_text(), "the job ran")
+    assert output.read_text() == "hello\n"
