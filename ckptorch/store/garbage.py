@@ -1,0 +1,120 @@
+"""Frees what no checkpoint needs. A pack goes only once its live chunks are durable elsewhere."""
+
+import errno
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from ckptorch import host
+from ckptorch.durable import sync_directory
+from ckptorch.errors import DamagedError
+from ckptorch.store.blob import chunks_of
+from ckptorch.store.catalog import Catalog
+from ckptorch.store.files import list_directory
+from ckptorch.store.manifest import manifest_numbers, read_manifest
+from ckptorch.store.pack import PACK, PARTIAL, SUSPECT, Copy, PackWriter, dirty_limit
+from ckptorch.store.parallel import map_batches
+from ckptorch.store.reader import Packs, Reader
+
+MAX_DEAD_SHARE = 1 / 3
+MAX_INHERITED_PACKS = 8  # Packs that outlive the checkpoint which wrote them.
+
+
+class _Needs:
+    """What the manifests ask for. A damaged one asks for nothing: it can never be restored."""
+
+    def __init__(self, directory: Path) -> None:
+        self.first_user: dict[bytes, int] = {}  # The oldest checkpoint that needs each chunk.
+        self.author: dict[str, int] = {}  # The kept checkpoint that wrote each pack.
+        for number in manifest_numbers(directory):
+            with suppress(DamagedError):
+                manifest = read_manifest(directory, number)
+                self.author.update(dict.fromkeys(manifest.new_packs, number))
+                for chunk in chunks_of(manifest.chunks):
+                    self.first_user.setdefault(chunk.digest, number)
+
+    def is_too_new(self, copy: Copy) -> bool:
+        """Whether relying on this copy would tie a checkpoint to the files of a later one."""
+        return self.author.get(copy.pack, -1) > self.first_user[copy.digest]
+
+
+def collect_garbage(packs: Packs) -> None:
+    directory = packs.directory
+    needs = _Needs(directory)
+    catalog = packs.reload()
+    stored: Counter[str] = Counter()
+    live: Counter[str] = Counter()
+    for copy in catalog:
+        stored[copy.pack] += copy.stored_length
+        if copy.digest in needs.first_user:
+            live[copy.pack] += copy.stored_length
+
+    # Deleting comes first, because compacting needs room.
+    _delete(directory, {pack for pack in catalog.packs if not live[pack]})
+    inherited = sorted(live.keys() - needs.author.keys(), key=live.__getitem__)
+    retiring = {p for p in inherited if stored[p] - live[p] > stored[p] * MAX_DEAD_SHARE}
+    if len(inherited) > MAX_INHERITED_PACKS:
+        retiring.update(inherited[: -MAX_INHERITED_PACKS // 2])
+    retiring |= catalog.suspects & live.keys()
+    if retiring:
+        _delete(directory, _Compaction(packs, catalog, needs, retiring).run())
+    # A pack without an index may yet be repaired by hand, so it stays while anything is missing.
+    if catalog.unreadable and all(map(catalog.trusted_pack, needs.first_user)):
+        _delete(directory, set(catalog.unreadable))
+
+
+class _Compaction:
+    """Moves the live chunks of the retiring packs into one new pack, verifying each."""
+
+    def __init__(self, packs: Packs, catalog: Catalog, needs: _Needs, retiring: set[str]) -> None:
+        self._packs, self._catalog, self._needs, self._retiring = packs, catalog, needs, retiring
+        self._target = PackWriter(packs.directory, dirty_limit(host.memory_headroom()))
+
+    def run(self) -> set[str]:
+        """Returns the packs that are no longer needed."""
+        chunks = {
+            copy.digest: copy
+            for copy in self._catalog
+            if copy.pack in self._retiring and copy.digest in self._needs.first_user
+        }
+        in_disk_order = sorted(chunks.values(), key=lambda copy: (copy.pack, copy.offset))
+        try:
+            still_needed = set().union(*map_batches(self._move_batch, in_disk_order))
+            if not self._target.finish():
+                # The copies relied on may be from a compaction that was cut short of this.
+                sync_directory(self._packs.directory)
+        except BaseException as error:
+            self._target.discard()
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return set()  # The next collection tries again.
+            raise
+        return self._retiring - still_needed
+
+    def _move_batch(self, batch: list[Copy]) -> set[str]:
+        """Returns the packs with a chunk that could not be read: they may be readable later."""
+        with self._packs.reader() as reader:
+            lost = [copy.digest for copy in batch if not self._move(reader, copy.digest)]
+        return {copy.pack for digest in lost for copy in self._catalog.copies(digest)}
+
+    def _move(self, reader: Reader, digest: bytes) -> bool:
+        for copy in sorted(self._catalog.copies(digest), key=self._must_move):
+            if stored := reader.read_stored(copy):
+                if self._must_move(copy):
+                    self._target.append(digest, copy.length, stored)
+                return True
+        return False
+
+    def _must_move(self, copy: Copy) -> bool:
+        return copy.pack in self._retiring or self._needs.is_too_new(copy)
+
+
+def _delete(directory: Path, packs: set[str]) -> None:
+    """Delete these packs, what killed writers left, and the markers of packs that are gone."""
+    for name in packs:
+        (directory / name).unlink(missing_ok=True)
+    names = set(list_directory(directory))
+    for name in names:
+        unfinished = name.endswith(PARTIAL) or (name.endswith(".tmp") and ".manifest." in name)
+        orphan = name.endswith(SUSPECT) and name.removesuffix(SUSPECT) + PACK not in names
+        if unfinished or orphan:
+            (directory / name).unlink(missing_ok=True)

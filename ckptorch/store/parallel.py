@@ -1,0 +1,64 @@
+"""Work in batches on all cores, in bounded memory. Hashing, zstd and I/O release the GIL."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+from typing import Protocol, TypeVar
+
+from ckptorch import host
+
+BATCH_BYTES = 2 << 20
+# Each thread holds a batch, and more threads would only queue for the GIL.
+_MAX_THREADS = 16
+
+
+class _HasLength(Protocol):
+    @property
+    def length(self) -> int: ...
+
+
+Item = TypeVar("Item", bound=_HasLength)
+Result = TypeVar("Result")
+
+
+def thread_count() -> int:
+    return min(host.usable_cores(), _MAX_THREADS)
+
+
+def map_batches(
+    work: Callable[[list[Item]], Result], items: Iterable[Item]
+) -> Generator[Result, None, None]:
+    """The results of `work` on each batch, in order. No work outlives the generator."""
+    batches = _batches(items)
+    first = list(islice(batches, 2))
+    if len(first) < 2:
+        yield from map(work, first)
+        return
+    threads = thread_count()
+    pending: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(threads, "ckptorch-store") as pool:
+        for batch in chain(first, batches):
+            pending.append(pool.submit(work, batch))
+            if len(pending) > threads + 2:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def run_batches(work: Callable[[list[Item]], None], items: Iterable[Item]) -> None:
+    for _ in map_batches(work, items):
+        pass
+
+
+def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += item.length
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,162 @@
+"""The checkpoints of one job. One process at a time may write; any number may read."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from ckptorch.durable import sync_directory
+from ckptorch.errors import DamagedError
+from ckptorch.store.blob import Blob, Chunk, chunks_of, digest_of
+from ckptorch.store.catalog import UNREADABLE
+from ckptorch.store.chunking import MAX_CHUNK
+from ckptorch.store.files import create_private, read_at, write_at
+from ckptorch.store.garbage import collect_garbage
+from ckptorch.store.manifest import Manifest, manifest_numbers, manifest_path, read_manifest
+from ckptorch.store.parallel import map_batches, run_batches
+from ckptorch.store.reader import LostChunkError, Packs
+from ckptorch.store.writer import Writer
+
+_ZEROS = bytes(MAX_CHUNK)
+
+
+class Store:
+    def __init__(self, directory: Path, *, staging: Path | None = None) -> None:
+        """`staging` is a node-local directory. Neither is touched before the first write."""
+        self._directory = directory.absolute()
+        self._staging = staging
+        self._packs = Packs(self._directory)
+
+    def numbers(self) -> list[int]:
+        """The committed checkpoints in ascending order, damaged or not."""
+        return manifest_numbers(self._directory)
+
+    def document(self, number: int) -> bytes:
+        return self._manifest(number).document
+
+    def writer(self) -> Writer:
+        """Reads every pack's index, so call it before the job is paused."""
+        return Writer(self._packs.reload(), self._staging)
+
+    def extract(self, blob: Blob, path: Path) -> None:
+        """Write the blob to a new private file, with holes for zeros. A failure leaves no file."""
+        fd = create_private(path)
+        try:
+            with open(fd, "wb", buffering=0) as file, self._naming_damage():
+                file.truncate(blob.size)
+                run_batches(partial(self._write, fd, sparse=True), chunks_of(blob.chunks))
+        except BaseException:
+            os.unlink(path)
+            raise
+
+    def stream(self, blob: Blob) -> Iterator[bytes]:
+        """The blob's chunks in order, each verified before it is given out."""
+        batches = map_batches(self._read, chunks_of(blob.chunks))
+        with self._naming_damage(), closing(batches):
+            for batch in batches:
+                yield from batch
+
+    def matching_prefix(self, blob: Blob, fd: int) -> int:
+        """How many leading bytes of the file equal the blob, in whole chunks. Reads no pack."""
+
+        def first_difference(batch: list[Chunk]) -> int | None:
+            for digest, length, offset in batch:
+                if digest_of(read_at(fd, length, offset)) != digest:
+                    return offset
+            return None
+
+        with closing(map_batches(first_difference, chunks_of(blob.chunks))) as offsets:
+            return next((offset for offset in offsets if offset is not None), blob.size)
+
+    def write_from(self, blob: Blob, fd: int, offset: int) -> None:
+        """Write the blob from a chunk boundary on. The file is neither truncated nor synced."""
+        chunks = [chunk for chunk in chunks_of(blob.chunks) if chunk.offset >= offset]
+        if offset != (chunks[0].offset if chunks else blob.size):
+            raise ValueError(f"{offset} is not a chunk boundary of the blob.")
+        with self._naming_damage():
+            run_batches(partial(self._write, fd, sparse=False), chunks)
+
+    def verify(self, number: int, *, skip_new: bool = False) -> None:
+        """Read and hash the checkpoint's chunks; with `skip_new`, only those it did not store."""
+        manifest = self._manifest(number)
+        catalog = self._packs.reload()
+        skipped = manifest.new_packs if skip_new else []
+        chunks = (
+            chunk
+            for chunk in chunks_of(manifest.chunks)
+            if not skipped or catalog.trusted_pack(chunk.digest) not in skipped
+        )
+        # Go on past the first damage, so that the next checkpoint avoids all of it.
+        lost = [digest for batch in map_batches(self._find_lost, chunks) for digest in batch]
+        if lost:
+            raise self._damage(lost[0])
+
+    def remove(self, numbers: Iterable[int]) -> None:
+        """Drop these checkpoints and collect all garbage. No writer may be at work."""
+        if not self._directory.exists():
+            return
+        for number in numbers:
+            manifest_path(self._directory, number).unlink(missing_ok=True)
+        # No crash may bring back a manifest whose chunks are gone.
+        sync_directory(self._directory)
+        collect_garbage(self._packs)
+
+    def _manifest(self, number: int) -> Manifest:
+        try:
+            return read_manifest(self._directory, number)
+        except OSError as error:
+            if error.errno not in UNREADABLE:
+                raise
+            path = manifest_path(self._directory, number)
+            raise DamagedError(f"{path} cannot be read: {error.strerror}.") from error
+
+    def _read(self, batch: list[Chunk]) -> list[bytes]:
+        with self._packs.reader() as reader:
+            return [reader.read(chunk.digest) for chunk in batch]
+
+    def _write(self, fd: int, batch: list[Chunk], *, sparse: bool) -> None:
+        with self._packs.reader() as reader:
+            for chunk in batch:
+                data = reader.read(chunk.digest)
+                if not (sparse and _ZEROS.startswith(data)):
+                    write_at(fd, data, chunk.offset)
+
+    def _find_lost(self, batch: list[Chunk]) -> list[bytes]:
+        lost = []
+        with self._packs.reader() as reader:
+            for chunk in batch:
+                try:
+                    reader.read(chunk.digest)
+                except LostChunkError:
+                    lost.append(chunk.digest)
+        return lost
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except LostChunkError as error:
+            raise self._damage(error.digest) from None
+
+    def _damage(self, digest: bytes) -> DamagedError:
+        """The error that names the file to blame for a lost chunk."""
+        catalog = self._packs.reload()
+        if copies := catalog.copies(digest):
+            path, offset = self._directory / copies[0].pack, copies[0].offset
+            return DamagedError(
+                f"{path} is damaged: the chunk at byte {offset} fails its checksum."
+            )
+        absent = [pack for pack in self._packs_once_holding(digest) if pack not in catalog.packs]
+        reasons = [catalog.unreadable[pack] for pack in absent if pack in catalog.unreadable]
+        reasons = reasons or list(catalog.unreadable.values())
+        reasons = reasons or [f"{self._directory / pack} is missing." for pack in absent]
+        return DamagedError(" ".join(reasons) or f"A pack is missing from {self._directory}.")
+
+    def _packs_once_holding(self, digest: bytes) -> list[str]:
+        for number in self.numbers():
+            with suppress(DamagedError):
+                manifest = self._manifest(number)
+                if digest in manifest.chunks:
+                    return manifest.new_packs + manifest.reused_packs
+        return []
