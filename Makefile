@@ -3,8 +3,10 @@
 
 # Tests mostly wait, so more of them run at once than there are cores.
 JOBS ?= 4
-RUN := scripts/readable
-PYTEST := $(RUN) scripts/as-test-user pytest -n $(JOBS)
+# Evaluated at its first use, and only then.
+DIR = $(eval DIR := $$(shell scripts/readable-checkout))$(DIR)
+RUN = cd "$(DIR)" &&
+PYTEST = $(RUN) scripts/as-test-user pytest -n $(JOBS)
 
 help: ## list these targets
 	@sed -n 's/:.*## /\t/p' Makefile | grep '^[a-z]' | expand -t 16
@@ -23,7 +25,7 @@ test-slow: setup ## the other tests
 	$(PYTEST) -m slow $(ARGS)
 
 test-container: ## the scheduler tests, on Debian trixie's SLURM and HTCondor
-	$(RUN) scripts/container test -n $(JOBS) $(or $(ARGS),tests/schedulers tests/test_test_clusters.py)
+	$(RUN) scripts/container test -n $(JOBS) $(or $(ARGS),tests/schedulers)
 
 test-all: test test-slow test-container ## every test
 

@@ -25,6 +25,7 @@ create_test_user() {
 # Runs a command as the test user, with the virtual environment first on PATH.
 as_test_user() {
   local path=$checkout/.venv/bin:$PATH
+  if [[ -v CKPTORCH_TEST_CONTAINER ]]; then path=$PATH; fi # it has an environment of its own
   if ((EUID != 0)); then
     PATH=$path "$@"
     return

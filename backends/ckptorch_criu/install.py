@@ -50,7 +50,7 @@ def installed_criu() -> Path | None:
 
 
 def install_criu(report: Callable[[str], None]) -> Path:
-    """Install CRIU unless that has been done, telling `report` of each step. Returns the program."""
+    """Install CRIU if it is missing, telling `report` of each step. Returns the program."""
     if criu := installed_criu():
         return criu
     destination = _destination()

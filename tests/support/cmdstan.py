@@ -10,7 +10,7 @@ from support.needs import CHECKOUT, require
 
 @pytest.fixture(scope="session")
 def stan_model():
-    """`stan_model(path)` is the program for a .stan file. It is shared: copy it, don't change it."""
+    """`stan_model(path)` is the program for a .stan file. It is shared, so don't change it."""
     require("cmdstan")
 
     def compiled(source):
