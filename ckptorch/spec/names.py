@@ -21,7 +21,7 @@ def check_name(name: str) -> str:
         cause = "is empty"
     elif "/" in name or "\\" in name:
         cause = "holds a slash"
-    elif not name.isprintable():
+    elif not all(map(_is_visible, name)):
         cause = "holds a control or invisible character"
     elif name[0] in ".-":
         cause = "starts with a dot or a dash"
@@ -36,8 +36,13 @@ def check_name(name: str) -> str:
 
 def valid_name(text: str) -> str:
     """The valid name nearest to `text`."""
-    name = "".join(c if c.isprintable() and c not in "/\\" else "-" for c in text).lstrip(".- ")
+    name = "".join(c if _is_visible(c) and c not in "/\\" else "-" for c in text).lstrip(".- ")
     return name.encode()[:MAX_NAME_BYTES].decode(errors="ignore").rstrip() or "job"
+
+
+def _is_visible(character: str) -> bool:
+    # Some scripts and emoji are written with joiners, and French with no-break spaces.
+    return character.isprintable() or character in "\u200c\u200d\xa0\u202f\u3000"
 
 
 def name_for_command(command: Sequence[str]) -> str:

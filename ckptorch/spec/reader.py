@@ -24,6 +24,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
+_LAYOUT = re.compile(r"^[ \xa0-]*(?:\w[\w.]*:[ \xa0]+)?", re.MULTILINE)
+_COMMENT = re.compile(r" +#.*")
 _QUOTE_IT = "put the whole value in single quotes"
 
 
@@ -37,7 +39,10 @@ def read_file(path: Path) -> Node:
     if len(data) > MAX_BYTES:
         raise place.error("it is larger than 1 MiB. Check that this is the right file")
     text = data.decode(_encoding(data), errors="replace")
-    return _Parser(re.sub(r"\r+\n?", "\n", text), place.source, numbered=True).document()
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Text pasted from a web page is often laid out with no-break spaces.
+    text = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
+    return _Parser(text, place.source, numbered=True).document()
 
 
 def read_value(text: str, place: Place) -> Node:
@@ -121,15 +126,23 @@ class _Parser:
 
     def _scalar(self, event: yaml.ScalarEvent, place: Place) -> Text:
         self._spend(0, len(event.value), place)
+        start = event.start_mark.index if event.start_mark else 0
+        end = event.end_mark.index if event.end_mark else 0
+        written = self._text[start:end]
         # Comments may be in any encoding, but a guess at a value's could name the wrong file.
-        if _UNDECODED in event.value:
+        if _UNDECODED in written:
             raise place.error(f"{event.value[:60]!r} is not UTF-8 text. Save the file as UTF-8")
-        if event.style in (None, "'") and event.start_mark and event.end_mark:
-            written = self._text[event.start_mark.index : event.end_mark.index]  # type: ignore[attr-defined]
+        if event.style in (None, "'"):
             if re.search(r"\\ *\n", written):
                 raise place.error(
                     "YAML would join these lines and keep the backslash. Remove the backslash, "
                     "or write `|` after the key and start the text on the next line"
+                )
+            comment = _COMMENT.match(self._text, end) if event.style is None else None
+            if comment and _opens_quote(event.value, comment[0]):
+                raise place.error(
+                    "YAML would drop the rest of this line as a comment, from a # inside quotes. "
+                    "Write `|` after the key and start the text on the next line"
                 )
         return Text(place, event.value, quoted=bool(event.style or event.tag))
 
@@ -152,7 +165,9 @@ class _Parser:
         if "'\\t'" in problem:
             place = self._place(error.problem_mark.line if error.problem_mark else 0)
             return place.error("YAML allows no tab here. Use spaces")
-        if "escape" in problem:
+        if mark and self._text.startswith("```", mark.index):
+            advice = "Remove the lines of backticks, which belong to Markdown"
+        elif "escape" in problem:
             advice = "Use single quotes, in which a backslash is an ordinary character"
         elif unclosed:
             advice = f"Close the quote or bracket that opens here, or {_QUOTE_IT}"
@@ -168,6 +183,12 @@ class _Parser:
         else:
             advice = f"Check the indentation; if the value starts with a quote or [, {_QUOTE_IT}"
         return place.error(f"not valid YAML: {problem}. {advice}")
+
+
+def _opens_quote(value: str, comment: str) -> bool:
+    """Whether `value` opens a quote, as a shell would see it, that `comment` closes."""
+    unclosed = re.search("[\"']", re.sub(r"""\\.|"[^"]*"|'[^']*'""", "", value))
+    return unclosed is not None and unclosed[0] in comment
 
 
 def _table(place: Place, children: tuple[Node, ...]) -> Table:

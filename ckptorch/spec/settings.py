@@ -129,7 +129,8 @@ def _advice(name: str, node: Node, keys: Keys) -> str:
         outer, _, inner = meant[0].rpartition(".")
         where = f"indented under `{outer}:`" if outer else "not indented"
         return f"Did you mean {meant[0]!r}? In a file that is `{inner}:`, {where}"
-    if guess := did_you_mean(word, siblings) or did_you_mean(name, keys):
+    full_names = () if section and siblings else keys
+    if guess := did_you_mean(word, siblings) or did_you_mean(name, full_names):
         return guess
     known = siblings or dict.fromkeys(key.partition(".")[0] for key in keys)
     advice = f"The keys here are: {', '.join(known)}"

@@ -71,6 +71,8 @@ def from_python(value: object, place: Place, depth: int = 0) -> Node:
         )
         return Table(place, tuple(entries))
     if isinstance(value, list | tuple | range):
+        if any(item is None for item in value):
+            raise place.error(f"the list {value!r} holds None. Remove it, or give text")
         return Items(place, tuple(from_python(item, place, depth + 1) for item in value))
     if isinstance(value, timedelta):
         return Text(place, f"{value.total_seconds():f}s", quoted=True)

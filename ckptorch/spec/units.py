@@ -89,8 +89,10 @@ def format_duration(seconds: float) -> str:
         return "-" + format_duration(-seconds)
     if seconds < 10:
         return f"{round(seconds, 2 if seconds < 1 else 1):g}s"
+    if DAY - MINUTE / 2 <= seconds < DAY:
+        return "1d"  # not 24h
     for large, small, names in ((DAY, HOUR, "dh"), (HOUR, MINUTE, "hm"), (MINUTE, 1, "ms")):
-        if round(seconds) >= large - small / 2:
+        if round(seconds) >= large:
             whole, rest = divmod(round(seconds / small), large // small)
             return f"{whole}{names[0]}" + (f"{rest}{names[1]}" if rest else "")
     return f"{round(seconds)}s"
