@@ -8,7 +8,7 @@ import signal
 from ckptorch.errors import InputError
 from ckptorch.spec.kinds import LIST_SCHEMA, TEXT_SCHEMA, Kind, items, line, table, text, word
 from ckptorch.spec.model import Array
-from ckptorch.spec.names import check_name
+from ckptorch.spec.names import check_name, plain_spaces
 from ckptorch.spec.tree import Node, Text, did_you_mean
 
 MAX_TASKS = 100_000
@@ -39,8 +39,8 @@ def _signal(node: Node) -> str:
 
 
 def _array(node: Node) -> Array:
-    value = ",".join(line(item) for item in items(node))
-    ranges, percent, parallel = re.sub(r" *([-,:%]) *", r"\1", value).partition("%")
+    value = ",".join(" ".join(line(item).split()) for item in items(node))
+    ranges, percent, parallel = re.sub(r" ?([-,:%]) ?", r"\1", value).partition("%")
     if percent and not re.fullmatch(r"0*[1-9][0-9]{0,8}", parallel):
         raise InputError("% must be followed by how many tasks may run at once, as in 1-100%10")
     tasks: set[int] = set()
@@ -121,7 +121,7 @@ def backend(*known: str) -> Kind:
     return Kind(read, {"type": ("string",), "examples": known})
 
 
-NAME = Kind(lambda node: check_name(text(node)), TEXT_SCHEMA)
+NAME = Kind(lambda node: check_name(plain_spaces(text(node))), TEXT_SCHEMA)
 COMMAND = Kind(_command, {**LIST_SCHEMA, "minItems": 1})
 ENVIRONMENT = table(_check_variable, text)
 SIGNAL = Kind(_signal, {"type": ("string", "integer"), "examples": ("USR1", "TERM")})

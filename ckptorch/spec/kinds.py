@@ -18,6 +18,7 @@ SCALAR = ("string", "number", "boolean")
 TEXT_SCHEMA: Mapping[str, object] = {"type": SCALAR}
 LIST_SCHEMA: Mapping[str, object] = {"type": (*SCALAR, "array"), "items": TEXT_SCHEMA}
 
+_LONGEST_TEXT_BYTES = 100 * 1024  # Linux passes a program no argument or variable over 128 KiB
 _LONGEST_S = 3650 * DAY
 _LARGEST_BYTES = 1 << 50
 
@@ -36,6 +37,8 @@ def text(node: Node) -> str:
         raise InputError(f"expected one value, found {found}. If it is text, put it in quotes")
     if match := re.search("[\0\ud800-\udfff]", node.value):
         raise InputError(f"{match[0]!a} is not a character that a job can hold. Remove it")
+    if len(node.value.encode()) > _LONGEST_TEXT_BYTES:
+        raise InputError("it is longer than 100 KiB. Move it to a file that the command reads")
     return node.value
 
 

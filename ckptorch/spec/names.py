@@ -34,15 +34,21 @@ def check_name(name: str) -> str:
     raise InputError(f"{name[:200]!r} {cause}, so it cannot name a job. Try {valid_name(name)!r}")
 
 
+def plain_spaces(name: str) -> str:
+    """A no-break space looks like a space, and nobody could type the name again."""
+    return re.sub("[\xa0\u202f\u3000]", " ", name)
+
+
 def valid_name(text: str) -> str:
     """The valid name nearest to `text`."""
+    text = plain_spaces(text)
     name = "".join(c if _is_visible(c) and c not in "/\\" else "-" for c in text).lstrip(".- ")
     return name.encode()[:MAX_NAME_BYTES].decode(errors="ignore").rstrip() or "job"
 
 
 def _is_visible(character: str) -> bool:
-    # Some scripts and emoji are written with joiners, and French with no-break spaces.
-    return character.isprintable() or character in "\u200c\u200d\xa0\u202f\u3000"
+    # Some scripts and emoji are written with joiners.
+    return character.isprintable() or character in "\u200c\u200d"
 
 
 def name_for_command(command: Sequence[str]) -> str:

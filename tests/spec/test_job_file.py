@@ -27,7 +27,7 @@ def test_yaml_never_guesses(load):
         ("walltime: 010", "walltime_s", 600),
         ("walltime: UNLIMITED", "walltime_s", None),
         ("name: Année 2", "name", "Année 2"),
-        ("name: n°\xa02 👨\u200d🔧", "name", "n°\xa02 👨\u200d🔧"),
+        ("name: n°\xa02 👨\u200d🔧", "name", "n° 2 👨\u200d🔧"),
         ("env:\n\xa0\xa0A:\xa0b\xa0c", "env", {"A": "b\xa0c"}),
         ("engine: CRIU", "engine", "criu"),
         ("scheduler: PBSPro", "scheduler", "PBSPro"),
@@ -161,6 +161,7 @@ def test_no_command(refusal, text):
 
 def test_oversized_input_is_refused(refusal):
     assert "larger than 1 MiB" in refusal("command: x\n" + "#" * 2**20)
+    assert "longer than 100 KiB" in refusal("command: " + "x" * 2**17)
     assert "nested more than" in refusal("command: " + "[" * 100_000)
     levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
     assert "aliases" in refusal("\n".join(["a0: &a0 x", *levels]))
