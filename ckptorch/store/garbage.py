@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptorch import host
-from ckptorch.durable import sync_directory
 from ckptorch.errors import DamagedError
 from ckptorch.store.blob import chunks_of
 from ckptorch.store.catalog import Catalog
@@ -80,9 +79,7 @@ class _Compaction:
         in_disk_order = sorted(chunks.values(), key=lambda copy: (copy.pack, copy.offset))
         try:
             still_needed = set().union(*map_batches(self._move_batch, in_disk_order))
-            if not self._target.finish():
-                # The copies relied on may be from a compaction that was cut short of this.
-                sync_directory(self._packs.directory)
+            self._target.finish()
         except BaseException as error:
             self._target.discard()
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -12,13 +12,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Protocol
 
-from ckptorch.store.chunking import MAX_CHUNK, MIN_CHUNK, cut
+from ckptorch.store.chunking import MAX_CHUNK, cut
 from ckptorch.store.files import read_at
 from ckptorch.store.parallel import BATCH_BYTES, thread_count
 
 _SPARE_BUFFERS = 4
 _PIPE_BYTES = 1 << 20
-_HOLD_SECONDS = 0.05
+_HOLD_SECONDS = 0.02
+# An idle stream has to deliver this much before it gets a buffer.
+_TRICKLE_BYTES = 128 << 10
 
 
 class _Source(Protocol):
@@ -43,11 +45,12 @@ class _Stream:
         self._poll.register(fd, select.POLLIN)
 
     def wait(self) -> bytes:
-        if self._flowing:
-            return b""
-        data = os.read(self._fd, MIN_CHUNK)
-        self.ended = not data
-        return data
+        data = bytearray()
+        while not (self._flowing or self.ended) and len(data) < _TRICKLE_BYTES:
+            piece = os.read(self._fd, _TRICKLE_BYTES - len(data))
+            self.ended = not piece
+            data += piece
+        return bytes(data)
 
     def fill(self, space: memoryview) -> int:
         deadline = time.monotonic() + _HOLD_SECONDS
@@ -61,7 +64,7 @@ class _Stream:
             filled += count
         self._flowing = filled == len(space)
         # A user's pipe memory is limited, so only a stream that proves large gets a wide pipe.
-        if filled > MAX_CHUNK and not self._widened:
+        if filled and not self._widened:
             self._widened = True
             with suppress(OSError):
                 if fcntl.fcntl(self._fd, fcntl.F_GETPIPE_SZ) < _PIPE_BYTES:

@@ -87,6 +87,15 @@ class Reader:
         self._open: dict[str, int] = {}
 
     def read(self, digest: bytes) -> bytes:
+        data = self.find(digest)
+        if data is None:
+            self._packs.reload()  # An index that could not be read earlier may be back.
+            data = self.find(digest)
+        if data is None:
+            raise LostChunkError(digest)
+        return data
+
+    def find(self, digest: bytes) -> bytes | None:
         """The chunk from any good copy, wherever garbage collection has moved it."""
         catalog: Catalog | None = self._packs.catalog()
         while catalog:
@@ -94,7 +103,7 @@ class Reader:
                 if found := self._load(copy):
                     return found[1]
             catalog = self._packs.newer_than(catalog)
-        raise LostChunkError(digest)
+        return None
 
     def read_stored(self, copy: Copy) -> bytes | None:
         """This copy as it is stored, if it is good."""

@@ -123,14 +123,8 @@ class Store:
                     write_at(fd, data, chunk.offset)
 
     def _find_lost(self, batch: list[Chunk]) -> list[bytes]:
-        lost = []
         with self._packs.reader() as reader:
-            for chunk in batch:
-                try:
-                    reader.read(chunk.digest)
-                except LostChunkError:
-                    lost.append(chunk.digest)
-        return lost
+            return [chunk.digest for chunk in batch if reader.find(chunk.digest) is None]
 
     @contextmanager
     def _naming_damage(self) -> Iterator[None]:

@@ -84,6 +84,7 @@ class Writer:
 
     def commit(self, number: int, document: bytes) -> Stored:
         """Make the checkpoint durable, with every blob that was added or reused."""
+        self._intake.close()  # An `add_*` that raised may have left chunks on their way.
         if self._failure:
             raise self._failure
         path = manifest_path(self._directory, number)
