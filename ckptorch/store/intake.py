@@ -23,6 +23,10 @@ _HOLD_SECONDS = 0.02
 _TRICKLE_BYTES = 128 << 10
 
 
+# Is given chunks that are valid only during the call, and returns their records.
+Keep = Callable[[list[memoryview]], bytes]
+
+
 class _Source(Protocol):
     ended: bool
 
@@ -90,31 +94,33 @@ class _Range:
 
 
 class Intake:
-    """`keep` is given chunks that are valid only during the call, and returns their records."""
-
-    def __init__(self, keep: Callable[[list[memoryview]], bytes]) -> None:
-        self._keep = keep
+    def __init__(self) -> None:
         threads = thread_count()
         self._pool = ThreadPoolExecutor(threads, "ckptorch-intake")
         self._buffers: queue.LifoQueue[bytearray | None] = queue.LifoQueue()
         for _ in range(threads + _SPARE_BUFFERS):
             self._buffers.put(None)  # Allocated when first needed.
 
-    def read_stream(self, fd: int) -> bytes:
-        return self._read(_Stream(fd))
+    def read_stream(self, fd: int, keep: Keep) -> bytes:
+        return self._read(_Stream(fd), keep)
 
-    def read_range(self, fd: int, start: int, end: int) -> bytes:
+    def read_range(self, fd: int, start: int, end: int, keep: Keep) -> bytes:
         if end - start > MAX_CHUNK:
-            return self._read(_Range(fd, start, end))
+            return self._read(_Range(fd, start, end), keep)
         data = read_at(fd, end - start, start)
         if len(data) < end - start:
             raise _shrunk(end)
-        return self._keep(cut(data, len(data), final=True))
+        return keep(cut(data, len(data), final=True))
 
     def close(self) -> None:
+        """Wait for the chunks under way, and free the buffers."""
         self._pool.shutdown()
+        with suppress(queue.Empty):
+            while True:
+                self._buffers.get_nowait()
+        self._buffers.put(None)  # A late reader fails at the closed pool, and does not hang here.
 
-    def _read(self, source: _Source) -> bytes:
+    def _read(self, source: _Source, keep: Keep) -> bytes:
         records = bytearray()
         pending: deque[Future[bytes]] = deque()
         uncut = b""
@@ -127,7 +133,7 @@ class Intake:
                 size = len(uncut) + source.fill(view[len(uncut) :])
                 chunks = cut(buffer, size, final=source.ended)
                 uncut = bytes(view[sum(map(len, chunks)) : size])
-                pending.append(self._pool.submit(self._keep_and_release, chunks, buffer))
+                pending.append(self._pool.submit(self._keep_and_release, keep, chunks, buffer))
             except BaseException:
                 self._buffers.put(buffer)
                 raise
@@ -135,9 +141,9 @@ class Intake:
                 records += pending.popleft().result()
         return bytes(records)
 
-    def _keep_and_release(self, chunks: list[memoryview], buffer: bytearray) -> bytes:
+    def _keep_and_release(self, keep: Keep, chunks: list[memoryview], buffer: bytearray) -> bytes:
         try:
-            return self._keep(chunks)
+            return keep(chunks)
         finally:
             self._buffers.put(buffer)
 

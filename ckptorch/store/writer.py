@@ -39,7 +39,7 @@ class Writer:
         self._catalog = catalog
         self._pack = PackWriter(self._directory, dirty_limit(headroom))
         self._staging = Staging(staging, self._directory, headroom)
-        self._intake = Intake(self._keep)
+        self._intake = Intake()
         self._lock = threading.Lock()
         self._lengths: dict[bytes, int] = {}  # Of every chunk in this checkpoint, by digest.
         self._reused_packs: set[str] = set()
@@ -59,7 +59,7 @@ class Writer:
 
     def add_stream(self, fd: int) -> Blob:
         """Read a blocking pipe or file to its end. Many threads may do so at once."""
-        return self._count(blob_of(self._intake.read_stream(fd)))
+        return self._count(blob_of(self._intake.read_stream(fd, self._keep)))
 
     def add_file(self, fd: int, size: int, *, extends: Blob | None = None) -> Blob:
         """Read the first `size` bytes, trusting that they start with `extends`."""
@@ -72,7 +72,8 @@ class Writer:
                 known = known[: len(extends.chunks) // CHUNK_RECORD.size - 1]
             self._reference(known)
             head = extends.chunks[: len(known) * CHUNK_RECORD.size]
-        return self._count(blob_of(head + self._intake.read_range(fd, blob_of(head).size, size)))
+        tail = self._intake.read_range(fd, blob_of(head).size, size, self._keep)
+        return self._count(blob_of(head + tail))
 
     def reuse(self, blob: Blob) -> bool:
         """Keep an earlier blob in this checkpoint, unless part of it is missing or suspect."""
@@ -92,11 +93,10 @@ class Writer:
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
         self._failure = ValueError("A writer commits only once.")
         run_batches(self._pack_staged, self._staging.chunks)
+        self._staging.close()
         packs = [self._pack.path] if self._pack.finish() else []
         self._check_reused_packs()
-        chunks = b"".join(CHUNK_RECORD.pack(*chunk) for chunk in self._lengths.items())
-        names = [pack.name for pack in packs]
-        encoded = encode_manifest(Manifest(document, chunks, names, sorted(self._reused_packs)))
+        encoded = encode_manifest(self._manifest(document, packs))
         make_private_directory(self._directory)
         try:
             write_atomically(path, encoded)
@@ -110,6 +110,14 @@ class Writer:
         self._committed = True
         new_files = tuple(map(str, (path, *packs)))
         return Stored(self._logical_bytes, self._pack.size + len(encoded), new_files)
+
+    def _manifest(self, document: bytes, packs: list[Path]) -> Manifest:
+        chunks = bytearray()  # Joining would hold an object for every chunk.
+        for digest, length in self._lengths.items():
+            chunks += CHUNK_RECORD.pack(digest, length)
+        self._lengths.clear()
+        names = [pack.name for pack in packs]
+        return Manifest(document, bytes(chunks), names, sorted(self._reused_packs))
 
     def _keep(self, chunks: list[memoryview]) -> bytes:
         if self._failure:
