@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 
 from ckptorch.spec.model import JobSpec
 
-QueueState = Literal["queued", "running"]
+QueueState = Literal["queued", "running", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Scheduler(Protocol):
         """Queue the job and return its id. Raises `InputError` if it is refused."""
 
     def query(self, ids: Collection[str]) -> Mapping[str, QueueState]:
-        """The state of those jobs that are still alive, in one request to the scheduler."""
+        """The state of those jobs that are alive or known to be cancelled, in one request."""
 
     def cancel(self, scheduler_id: str) -> None:
         """Take the job out of the queue. One that is already gone is no error."""

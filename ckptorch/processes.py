@@ -1,0 +1,82 @@
+"""Naming processes beyond doubt, starting ckptorch's own, and waiting for them."""
+
+import functools
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
+
+
+class Identity(Struct, frozen=True):
+    """A process, in terms that neither a reused pid nor a changed clock can confuse."""
+
+    host: str
+    pid_space: str
+    pid: int
+    started: int
+
+    @classmethod
+    def of(cls, pid: int) -> "Identity":
+        return cls(socket.gethostname(), _pid_space(), pid, _start_tick(pid) or 0)
+
+    def is_alive(self) -> bool | None:
+        """None if it cannot be seen from here."""
+        if self.pid_space != _pid_space():
+            return None
+        return _start_tick(self.pid) == self.started
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+@functools.cache
+def _pid_space() -> str:
+    return f"{boot_id()[:13]}-{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+def _start_tick(pid: int) -> int | None:
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if state == b"Z" else int(fields[18])
+
+
+def python_command(module: str, *arguments: str | Path) -> tuple[str, ...]:
+    """Calls `main` of `module`. With `-m`, a user's random.py could hide the standard one."""
+    code = f"import sys; sys.path = list(filter(None, sys.path)); import {module} as m; m.main()"
+    return (sys.executable, "-c", code, *map(str, arguments))
+
+
+def describe_status(status: int) -> str:
+    """For an exit status, or minus a fatal signal."""
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+
+
+def wait_until(condition: Callable[[], object], timeout: float, longest_nap: float = 0.01) -> bool:
+    end, nap = time.monotonic() + timeout, 0.001
+    while not condition():
+        if time.monotonic() > end:
+            return False
+        time.sleep(nap)
+        nap = min(nap * 1.5, longest_nap)
+    return True
+
+
+def log_tail(path: Path, lines: int = 4) -> str:
+    """The end of a program's log, on one line."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 4096))
+            text = file.read().decode(errors="replace")
+    except OSError:
+        return ""
+    return " | ".join([line.strip() for line in text.splitlines() if line.strip()][-lines:])

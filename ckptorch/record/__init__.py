@@ -1,0 +1,1 @@
+"""A job's directory, which is the whole truth about it: no daemon and no database."""

@@ -1,0 +1,86 @@
+"""Finds jobs by name. The per-user index is only a convenience: losing it loses no job."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ckptorch.errors import InputError
+from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory
+
+
+def home(base: Path) -> Path:
+    """Where jobs live whose job file is in `base`."""
+    return Path(os.path.abspath(_chosen_home() or base / DEFAULT_HOME))
+
+
+def remember(path: Path) -> None:
+    with suppress(OSError):
+        _index().mkdir(mode=0o700, parents=True, exist_ok=True)
+        _link(path).symlink_to(path)
+
+
+def forget(path: Path) -> None:
+    with suppress(OSError):
+        _link(path).unlink()
+
+
+def all_jobs() -> list[Path]:
+    """Those in $CKPTORCH_HOME if it is set; otherwise those here and in the index."""
+    paths = _entries(home(Path.cwd()))
+    if not _chosen_home():
+        paths += _indexed()
+    return _distinct_jobs(paths)
+
+
+def find(name: str) -> Path:
+    """The directory of the job with this name, or at this path."""
+    if "/" in name:
+        matches = _distinct_jobs([Path(os.path.abspath(name))])
+    else:
+        matches = _distinct_jobs([home(Path.cwd()) / name])
+        if not matches and not _chosen_home():
+            matches = _distinct_jobs([path for path in _indexed() if path.name == name])
+    if not matches:
+        raise InputError(f"There is no job {name!r}. `ckptorch status` lists the jobs.")
+    if len(matches) > 1:
+        listed = ", ".join(map(str, matches))
+        raise InputError(f"Several jobs are named {name!r}. Give one's directory: {listed}")
+    return matches[0]
+
+
+def _chosen_home() -> str:
+    return os.path.expanduser(os.environ.get("CKPTORCH_HOME", ""))
+
+
+def _index() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "ckptorch", "index-1")
+
+
+def _link(path: Path) -> Path:
+    return _index() / hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+
+
+def _indexed() -> list[Path]:
+    paths = []
+    for link in _entries(_index()):
+        with suppress(OSError):
+            paths.append(link.readlink())
+    return paths
+
+
+def _entries(directory: Path) -> list[Path]:
+    try:
+        return [directory / name for name in os.listdir(directory) if not name.startswith(".")]
+    except OSError:
+        return []
+
+
+def _distinct_jobs(paths: list[Path]) -> list[Path]:
+    found: dict[tuple[int, int], Path] = {}
+    for path in filter(JobDirectory.exists_at, paths):
+        with suppress(OSError):
+            status = path.stat()
+            found.setdefault((status.st_dev, status.st_ino), path)
+    return sorted(found.values(), key=lambda path: (path.name, path))

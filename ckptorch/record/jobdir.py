@@ -1,0 +1,120 @@
+"""The layout of a job's directory, and what it says about the job that does not change."""
+
+import os
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptorch import durable
+from ckptorch.errors import InputError
+from ckptorch.record.journal import Journal
+from ckptorch.record.requests import Requests
+from ckptorch.spec.model import JobSpec
+
+FORMAT = 1
+DEFAULT_HOME = ".ckptorch"
+LOG = "ckptorch.log"
+
+
+class _Description(Struct, frozen=True):
+    id: str
+    spec: JobSpec
+    directory: str
+    """Where this directory was when the paths in `spec` were right."""
+    stdin: str | None = None
+
+
+class View(Struct, frozen=True):
+    """Real paths at the job's first start. Its processes go on using these wherever it moves."""
+
+    workdir: str
+    directory: str
+
+
+class JobDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path = Path(os.path.abspath(path))
+        self.stdout = path / "stdout"
+        self.stderr = path / "stderr"
+        self.log = path / LOG
+        self.requests = Requests(path)
+        file = path / "job.json"
+        self._description = durable.decode(file.read_bytes(), _Description, FORMAT, file)
+
+    @staticmethod
+    def exists_at(path: Path) -> bool:
+        return os.path.exists(path / "job.json")
+
+    @classmethod
+    def create(cls, path: Path, spec: JobSpec, stdin: str | None = None) -> "JobDirectory":
+        """All at once, or not at all."""
+        path = Path(os.path.abspath(path))
+        description = _Description(os.urandom(6).hex(), spec, str(path), stdin)
+        draft = path.with_name(f".new-{description.id}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.mkdir(mode=0o700)
+            durable.write_atomically(draft / "job.json", durable.encode(description, FORMAT))
+            draft.rename(path)
+            durable.sync_directory(path.parent)
+        except OSError as error:
+            if draft.exists():
+                (draft / "job.json").unlink(missing_ok=True)
+                draft.rmdir()
+            raise InputError(
+                f"Cannot create {path}: {error.strerror}. Give the job another name, or set "
+                "CKPTORCH_HOME to a directory that you can write and the compute nodes can see."
+            ) from error
+        return cls(path)
+
+    @property
+    def id(self) -> str:
+        return self._description.id
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def stdin(self) -> str | None:
+        return self._description.stdin
+
+    @property
+    def spec(self) -> JobSpec:
+        """With its paths corrected, if the folder that holds the job has been moved or copied."""
+        spec, was = self._description.spec, Path(self._description.directory)
+        if was == self.path or not was.parent.name == self.path.parent.name == DEFAULT_HOME:
+            return spec
+
+        def follow(path: str) -> str:
+            if not Path(path).is_relative_to(was.parents[1]):
+                return path
+            return str(self.path.parents[1] / Path(path).relative_to(was.parents[1]))
+
+        policy = replace(spec.checkpoint, dir=spec.checkpoint.dir and follow(spec.checkpoint.dir))
+        return replace(spec, workdir=follow(spec.workdir), checkpoint=policy)
+
+    @property
+    def checkpoints(self) -> Path:
+        elsewhere = self.spec.checkpoint.dir
+        return Path(elsewhere, f"ckptorch-{self.id}") if elsewhere else self.path / "checkpoints"
+
+    def update(self, spec: JobSpec) -> None:
+        self._description = replace(self._description, spec=spec, directory=str(self.path))
+        durable.write_atomically(self.path / "job.json", durable.encode(self._description, FORMAT))
+
+    def journal(self) -> Journal:
+        journal = Journal(self.path)
+        journal.catch_up()
+        return journal
+
+    def location(self) -> View:
+        return View(os.path.realpath(self.spec.workdir), os.path.realpath(self.path))
+
+    def view(self) -> View:
+        """Fixed by the first call."""
+        file = self.path / "view.json"
+        if not file.exists():
+            durable.write_atomically(file, durable.encode(self.location(), FORMAT))
+        return durable.decode(file.read_bytes(), View, FORMAT, file)

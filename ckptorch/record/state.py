@@ -1,0 +1,144 @@
+"""What a journal's events add up to. Pure: no clock and no I/O."""
+
+from msgspec import Struct
+
+from ckptorch.record import events as e
+
+FINISHED = ("completed", "failed", "cancelled", "stopped")
+_HISTORY = 8
+
+
+class Checkpoint(Struct):
+    saved: e.Saved
+    proven: bool = False
+    bad: str | None = None
+    """Why it is not to be restored."""
+    failures: int = 0
+
+
+class State(Struct):
+    phase: e.Phase = "paused"
+    reason: str | None = None
+    exit_code: int | None = None
+    scheduler: str | None = None
+    scheduler_id: str | None = None
+    ticket: str | None = None
+    host: str | None = None
+    engine: str | None = None
+    engine_why: str | None = None
+    plan: e.Planned | None = None
+    warnings: list[str] = []
+
+    allocations: int = 0
+    restores: int = 0
+    saves: int = 0
+    interruptions: int = 0
+    used_s: float = 0.0
+    restore_s: float | None = None
+
+    checkpoints: dict[int, Checkpoint] = {}
+    """Those that are kept, by number."""
+    history: list[e.Saved] = []
+    """The first save, which stored everything, and the latest few."""
+    last_number: int = 0
+    has_saved_work: bool = False
+    rewound_to: int | None = None
+    undisturbed: int | None = None
+    """The checkpoint since which the job has certainly not run."""
+
+    # Counted since a person last submitted or resumed the job.
+    fruitless_allocations: int = 0
+    """In a row, the current one included."""
+    restarts: int = 0
+    crashes: int = 0
+    unfit_hosts: list[str] = []
+    abandoned_engines: list[str] = []
+
+    def good(self) -> list[int]:
+        return sorted(number for number, kept in self.checkpoints.items() if not kept.bad)
+
+    def apply(self, event: e.Event) -> None:
+        match event:
+            case e.Submitted():
+                self._forgive()
+                self.phase, self.reason, self.exit_code = "queued", None, None
+                self.scheduler, self.scheduler_id, self.ticket = event.scheduler, None, event.ticket
+            case e.Queued():
+                self.scheduler_id = event.scheduler_id
+            case e.Began():
+                self.interruptions += self.phase == "running"
+                self.phase, self.reason, self.plan = "running", None, None
+                self.host, self.scheduler_id = event.host, event.scheduler_id
+                self.allocations += 1
+                self.fruitless_allocations += 1
+            case e.Started():
+                self.engine, self.engine_why = event.engine, event.why
+            case e.Restoring():
+                self.undisturbed = None
+            case e.Restored():
+                self.restores += 1
+                self.restore_s = event.seconds
+            case e.Planned():
+                self.plan = event
+            case e.Saved():
+                self._add(event)
+            case e.Proven() if event.number in self.checkpoints:
+                self.checkpoints[event.number].proven = True
+            case e.Condemned() if event.number in self.checkpoints:
+                self.checkpoints[event.number].bad = event.reason
+            case e.Removed():
+                for number in event.numbers:
+                    self.checkpoints.pop(number, None)
+            case e.Rewound() if event.number in self.checkpoints:
+                self.checkpoints[event.number].bad = None
+                self.rewound_to = event.number
+            case e.Setback():
+                self._count(event)
+            case e.Abandoned():
+                self._abandon(event)
+            case e.Notice(warning=True) if event.message not in self.warnings:
+                self.warnings = [*self.warnings, event.message][-_HISTORY:]
+            case e.Ended():
+                self._end(event)
+
+    def _forgive(self) -> None:
+        self.fruitless_allocations = self.restarts = self.crashes = 0
+        self.unfit_hosts, self.abandoned_engines = [], []
+        for kept in self.checkpoints.values():
+            kept.failures = 0
+
+    def _add(self, saved: e.Saved) -> None:
+        self.checkpoints[saved.number] = Checkpoint(saved)
+        self.history = [*self.history[:1], *self.history[1:][-_HISTORY:], saved]
+        self.last_number = max(self.last_number, saved.number)
+        self.saves += 1
+        self.has_saved_work = True
+        self.rewound_to = None
+        self.fruitless_allocations = 0
+
+    def _count(self, setback: e.Setback) -> None:
+        if setback.kind == "unfit":
+            self.unfit_hosts.append(self.host or "")
+        elif setback.kind in ("restore", "crash"):
+            self.crashes += setback.kind == "crash"
+            if setback.number in self.checkpoints:
+                self.checkpoints[setback.number].failures += 1
+            else:
+                self.restarts += 1
+
+    def _abandon(self, event: e.Abandoned) -> None:
+        self.abandoned_engines.append(event.engine)
+        for kept in self.checkpoints.values():
+            kept.bad = kept.bad or f"{event.engine} was given up: {event.reason}"
+        self.has_saved_work, self.history = False, []
+        self.restarts = self.crashes = 0
+
+    def _end(self, event: e.Ended) -> None:
+        self.phase, self.reason, self.exit_code = event.phase, event.reason, event.exit_code
+        self.used_s += event.used_s
+        self.undisturbed = event.stopped_at or self.undisturbed
+        if event.evicted:  # Not the job's fault, and likely to pass.
+            self.interruptions += 1
+            self.fruitless_allocations = max(self.fruitless_allocations - 1, 0)
+        if event.phase != "queued" and not event.keeps_ticket:
+            self.ticket = None
