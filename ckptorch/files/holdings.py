@@ -1,0 +1,52 @@
+"""The files that running processes have open or mapped, from /proc."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Holdings:
+    """Paths as the processes know them."""
+
+    written: set[str] = field(default_factory=set)
+    random_access: set[str] = field(default_factory=set)
+    """Open for both reading and writing, or mapped: not to be taken for append-only."""
+    mapped: set[str] = field(default_factory=set)
+    """Mapped for writing, which need not show in a file's timestamps."""
+    code: set[str] = field(default_factory=set)
+    """Executables and libraries."""
+
+    def scan(self, pids: Iterable[int]) -> None:
+        for pid in pids:
+            with suppress(OSError):  # It has just exited.
+                self._scan_mappings(pid)
+                for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                    with suppress(FileNotFoundError):
+                        self._scan_descriptor(pid, descriptor)
+
+    def _scan_descriptor(self, pid: int, descriptor: str) -> None:
+        link = f"/proc/{pid}/fd/{descriptor}"
+        # The link's own permission bits show how the file was opened.
+        path, access = os.readlink(link), os.lstat(link).st_mode
+        if _is_named(path) and access & 0o200:
+            self.written.add(path)
+            if access & 0o400:
+                self.random_access.add(path)
+
+    def _scan_mappings(self, pid: int) -> None:
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            for line in maps:
+                _, access, *rest = line.rstrip(b"\n").split(maxsplit=5)
+                if len(rest) < 4 or not _is_named(path := os.fsdecode(rest[3])):
+                    continue
+                if b"w" in access and b"s" in access:
+                    for group in (self.written, self.random_access, self.mapped):
+                        group.add(path)
+                elif b"x" in access:
+                    self.code.add(path)
+
+
+def _is_named(path: str) -> bool:
+    return path.startswith("/") and not path.endswith(" (deleted)")

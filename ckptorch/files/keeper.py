@@ -1,0 +1,111 @@
+"""The one door to a running job's files: tracking, saving and rolling back."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ckptorch.files.entry import Entry
+from ckptorch.files.holdings import Holdings
+from ckptorch.files.ledger import Ledger
+from ckptorch.files.mailbox import Mailbox
+from ckptorch.files.paths import PathMap, is_within
+from ckptorch.files.rollback import Rollback
+from ckptorch.files.snapshot import Files, Snapshot
+from ckptorch.files.tracker import Tracker
+from ckptorch.spec.model import CheckpointPolicy
+from ckptorch.store import Store, Writer
+
+
+class FileKeeper:
+    """Whatever lies in the `private` directories is the job's, without being announced."""
+
+    def __init__(
+        self,
+        *,
+        directory: Path,
+        mailbox: Path,
+        store: Store,
+        paths: PathMap,
+        workdir: str,
+        private: Sequence[str],
+        exempt: Sequence[str],
+        policy: CheckpointPolicy,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._asides = directory / "rolled-back"
+        self._store = store
+        self._paths = paths
+        self._private = private
+        self._globs = policy.files
+        self._warn = warn
+        self._ledger = Ledger(directory)
+        self._tracker = Tracker(
+            self._ledger, paths, workdir=workdir, exempt=exempt, ignore=policy.ignore, warn=warn
+        )
+        self._mailbox = Mailbox(mailbox, self._tracker.handle)
+        self._previous: Files = {}
+        self._rewritten: set[str] = set()
+
+    def check(self) -> None:
+        self._mailbox.check()
+
+    def close(self) -> None:
+        self._mailbox.close()
+
+    def new_snapshot(self) -> Snapshot:
+        return Snapshot(self._paths, self._previous, self._rewritten)
+
+    def capture(self, snapshot: Snapshot, writer: Writer, holdings: Holdings) -> None:
+        """The job must be frozen."""
+        self._mailbox.drain()
+        self._tracker.note_created(self._tracker.matching(self._globs))
+        self._tracker.note_found_open(holdings.written)
+        origins = self._tracker.origins()
+        private = [path for directory in self._private for path in self._paths.walk(directory)]
+        snapshot.capture(writer, dict.fromkeys([*origins, *private]), origins, holdings)
+
+    def remember(self, files: Files) -> None:
+        """The next snapshot reads only what has changed since these were saved."""
+        self._previous = files
+
+    def roll_back(
+        self, files: Files, globs: Sequence[str] = (), *, undisturbed: bool = False
+    ) -> Path | None:
+        """Go back to a checkpoint's `files` and `globs`, or with none to before the job began.
+
+        `undisturbed` says that the job has not run since. Returns where displaced data was kept.
+        """
+        self._tracker.note_created(self._tracker.matching(globs))
+        origins = self._tracker.origins()
+        wanted = origins | {path: was for path, was in files.items() if self._is_ours(path)}
+        if undisturbed:
+            wanted = {path: was for path, was in wanted.items() if _bears_mark(path, was, origins)}
+        taken = [int(name) for name in _names_in(self._asides) if name.isdigit()]
+        aside = self._asides / str(max(taken, default=0) + 1)
+        rollback = Rollback(self._paths, self._store, self._ledger, aside, self._warn)
+        rollback.apply(wanted)
+        self._tracker.note_before_change(self._tracker.matching(self._globs), any_size=True)
+        self.remember(files)
+        return aside if rollback.displaced else None
+
+    def _is_ours(self, path: str) -> bool:
+        private = any(is_within(path, directory) for directory in self._private)
+        return private or self._tracker.covers(path)
+
+
+def _bears_mark(path: str, entry: Entry | None, origins: Mapping[str, Entry | None]) -> bool:
+    """False for a lock file that came and went, or a database that was opened and only read:
+    whatever has happened to those since was somebody else's doing."""
+    if path not in origins:
+        return True
+    origin = origins[path]
+    if entry and origin:
+        return entry.held or entry.kind != "file" or not entry.looks_like(origin)
+    return bool(entry or origin)
+
+
+def _names_in(directory: Path) -> list[str]:
+    with suppress(FileNotFoundError):
+        return os.listdir(directory)
+    return []

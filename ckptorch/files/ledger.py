@@ -1,0 +1,68 @@
+"""Every path that the job ever changed, with what was there before its first change.
+
+A checkpoint says nothing of paths that the job reached later, so a rollback takes them from here.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from blake3 import blake3
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptorch.durable import open_private
+from ckptorch.errors import DamagedError
+from ckptorch.files.entry import Entry, Original
+from ckptorch.recordlog import RecordLog
+
+FORMAT = 1
+_BLOCK = 1 << 20
+
+
+class _Origin(Struct, frozen=True):
+    path: str
+    entry: Entry | None
+
+
+class Ledger:
+    def __init__(self, directory: Path) -> None:
+        self._log: RecordLog[_Origin] = RecordLog(directory / "files.log", _Origin, FORMAT)
+        self._data = directory / "originals.bin"
+        self.origins = {origin.path: origin.entry for origin in self._log.read_new()}
+
+    def add(self, origins: Mapping[str, Entry | None]) -> None:
+        if origins:
+            self._log.append(*(_Origin(path, entry) for path, entry in origins.items()))
+            self.origins.update(origins)
+
+    def keep_contents(self, path: str, entry: Entry) -> Entry:
+        """Copy a file that the job is about to change."""
+        digest = blake3()
+        with open(path, "rb") as source, open(self._data, "ab", opener=open_private) as data:
+            offset = data.tell()
+            try:
+                while block := source.read(_BLOCK):
+                    digest.update(block)
+                    data.write(block)
+                data.flush()
+                os.fdatasync(data.fileno())
+            except OSError:
+                os.ftruncate(data.fileno(), offset)
+                raise
+            size = data.tell() - offset
+        return replace(entry, size=size, original=Original(offset, digest.hexdigest()))
+
+    def contents(self, entry: Entry) -> Iterator[bytes]:
+        """Raises `DamagedError` after the last block if they were not what was kept."""
+        assert entry.original
+        digest, remaining = blake3(), entry.size
+        if remaining and self._data.exists():
+            with self._data.open("rb") as data:
+                data.seek(entry.original.offset)
+                while block := data.read(min(remaining, _BLOCK)):
+                    digest.update(block)
+                    remaining -= len(block)
+                    yield block
+        if digest.hexdigest() != entry.original.digest:
+            raise DamagedError(f"{self._data} is damaged after byte {entry.original.offset}.")

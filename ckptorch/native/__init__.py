@@ -1,0 +1,6 @@
+"""The C parts that run inside every job. `setup.py` builds them."""
+
+from pathlib import Path
+
+LAUNCHER = Path(__file__).with_name("launcher")
+TRACKER = Path(__file__).with_name("libtracker.so")

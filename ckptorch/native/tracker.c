@@ -1,0 +1,247 @@
+/* Preloaded into a job: tells the supervisor of each path before the job first changes it.
+ *
+ * A message is a symbolic link in SCRATCH/mailbox, which the supervisor removes once it has saved
+ * what was at the path. Waiting for that holds no descriptor, lock or socket, so a checkpoint may
+ * cut in anywhere. Checkpoints hold copies of this library: files/mailbox.py must for ever
+ * understand the messages that any released version sent.
+ */
+#include "interpose.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <spawn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+/* The first byte of a message. RENAME is followed by "LENGTH:SOURCETARGET", the rest by a path. */
+enum kind { CONTENT = 'W', ENTRY = 'E', CREATED = 'C', RENAME = 'R' };
+
+/* A call that is bound to fail changes nothing, and must not claim somebody else's file. */
+enum precondition { ANY, EXISTS, MISSING };
+
+enum { SEEN_SLOTS = 8192 };
+static uint64_t seen[SEEN_SLOTS];
+
+/* This library is SCRATCH/lib/libtracker.so. The result ends in a slash. */
+static const char *scratch(void) {
+    static char directory[PATH_MAX / 2];
+    static bool found;
+    Dl_info self;
+    if (!__atomic_load_n(&found, __ATOMIC_ACQUIRE) && dladdr(seen, &self)) {
+        size_t length = strlen(self.dli_fname) - strlen("lib/libtracker.so");
+        memcpy(directory, self.dli_fname, length < sizeof directory ? length : 0);
+        __atomic_store_n(&found, true, __ATOMIC_RELEASE);
+    }
+    return directory;
+}
+
+/* dladdr takes the loader's lock, which is best not first needed in a signal handler. */
+__attribute__((constructor)) static void locate_early(void) { scratch(); }
+
+static bool make_absolute(char result[PATH_MAX], int directory, const char *path) {
+    if (is_null(path) || !*path)
+        return false;
+    long length = 0;
+    if (*path != '/') {
+        if (directory == AT_FDCWD) {
+            length = syscall(SYS_getcwd, result, PATH_MAX) - 1;
+        } else {
+            char link[32];
+            sprintf(link, "/proc/self/fd/%d", directory);
+            length = syscall(SYS_readlinkat, AT_FDCWD, link, result, PATH_MAX - 1);
+        }
+        if (length <= 0 || *result != '/')
+            return false;
+        if (length > 1)
+            result[length++] = '/';
+    }
+    if (length + strlen(path) >= PATH_MAX)
+        return false;
+    strcpy(result + length, path);
+    return true;
+}
+
+static bool is_exempt(const char *path) {
+    return starts_with(path, scratch()) || starts_with(path, "/proc/") ||
+           starts_with(path, "/sys/") ||
+           (starts_with(path, "/dev/") && !starts_with(path, "/dev/shm/"));
+}
+
+static void send_and_wait(const char *message) {
+    static unsigned sent;
+    char slot[PATH_MAX];
+    for (;;) {
+        unsigned serial = __atomic_fetch_add(&sent, 1, __ATOMIC_RELAXED);
+        sprintf(slot, "%smailbox/%d.%u", scratch(), getpid(), serial);
+        if (syscall(SYS_symlinkat, message, AT_FDCWD, slot) == 0)
+            break;
+        if (errno != EEXIST)
+            return;
+    }
+    char unused;
+    for (struct timespec nap = {0, 20000};; nap.tv_nsec += nap.tv_nsec < 2000000 ? 20000 : 0) {
+        syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &nap, NULL);
+        if (syscall(SYS_readlinkat, AT_FDCWD, slot, &unused, 1) < 0)
+            return;
+    }
+}
+
+/* Includes the parent's inode, since a link on the way there may be pointed elsewhere. */
+static uint64_t fingerprint(char *path) {
+    struct stat parent = {0};
+    char *name = strrchr(path, '/') + 1, first = *name;
+    *name = '\0';
+    stat(path, &parent);
+    *name = first;
+    uint64_t hash = 0xcbf29ce484222325u ^ parent.st_ino;
+    for (; *path; path++)
+        hash = (hash ^ (unsigned char)*path) * 0x100000001b3u;
+    return hash ^ hash >> 32;
+}
+
+static void announce(enum kind kind, enum precondition needs, int directory, const char *name) {
+    int saved_errno = errno;
+    char message[1 + PATH_MAX], *path = message + 1;
+    if (make_absolute(path, directory, name) && !is_exempt(path)) {
+        struct stat status;
+        bool exists = lstat(path, &status) == 0;
+        bool through_link = kind == CONTENT && exists && S_ISLNK(status.st_mode);
+        uint64_t key = fingerprint(path), *slot = &seen[key % SEEN_SLOTS];
+        if ((needs == ANY || exists == (needs == EXISTS)) && (through_link || *slot != key)) {
+            *message = kind;
+            send_and_wait(message);
+            if (!through_link)
+                *slot = key;
+        }
+    }
+    errno = saved_errno;
+}
+
+static void announce_rename(int from_directory, const char *from, int to_directory, const char *to) {
+    int saved_errno = errno;
+    char source[PATH_MAX], target[PATH_MAX];
+    struct stat status;
+    if (make_absolute(source, from_directory, from) && make_absolute(target, to_directory, to) &&
+        !(is_exempt(source) && is_exempt(target)) && lstat(source, &status) == 0) {
+        if (S_ISDIR(status.st_mode)) {
+            char message[2 * PATH_MAX + 32];
+            sprintf(message, "%c%zu:%s%s", RENAME, strlen(source), source, target);
+            send_and_wait(message);
+        } else {
+            announce(ENTRY, ANY, AT_FDCWD, source);
+            announce(ENTRY, ANY, AT_FDCWD, target);
+        }
+    }
+    errno = saved_errno;
+}
+
+static void announce_open(int directory, const char *path, int flags) {
+    bool writes = (flags & O_ACCMODE) != O_RDONLY || (flags & O_TRUNC);
+    if ((flags & O_PATH) || (flags & O_TMPFILE) == O_TMPFILE)
+        return;
+    if (flags & O_CREAT)
+        announce(CONTENT, writes && !(flags & O_EXCL) ? ANY : MISSING, directory, path);
+    else if (writes)
+        announce(CONTENT, EXISTS, directory, path);
+}
+
+static void announce_fopen(const char *path, const char *mode) {
+    if (*mode != 'r')
+        announce(CONTENT, strchr(mode, 'x') ? MISSING : ANY, AT_FDCWD, path);
+    else if (strchr(mode, '+'))
+        announce(CONTENT, EXISTS, AT_FDCWD, path);
+}
+
+#define BEFORE(type, name, parameters, arguments, announcement)                                    \
+    type name parameters {                                                                         \
+        announcement;                                                                              \
+        return NEXT(name) arguments;                                                               \
+    }
+
+/* These choose the name themselves, so it is known only afterwards. */
+#define AFTER(type, name, parameters, arguments)                                                   \
+    type name parameters {                                                                         \
+        type result = NEXT(name) arguments;                                                        \
+        if (result >= 0)                                                                           \
+            announce(CREATED, ANY, AT_FDCWD, path);                                                \
+        return result;                                                                             \
+    }
+
+#define PATH const char *path
+#define CWD AT_FDCWD
+
+/* Each of these exists under two names, with and without 64. */
+#define LARGE_FILE_FUNCTIONS(bits)                                                                 \
+    BEFORE(int, open##bits, (PATH, int flags, ...), (path, flags, MODE_AFTER(flags)),              \
+           announce_open(CWD, path, flags))                                                        \
+    BEFORE(int, openat##bits, (int at, PATH, int flags, ...),                                      \
+           (at, path, flags, MODE_AFTER(flags)), announce_open(at, path, flags))                   \
+    BEFORE(int, __open##bits##_2, (PATH, int flags), (path, flags),                                \
+           announce_open(CWD, path, flags))                                                        \
+    BEFORE(int, __openat##bits##_2, (int at, PATH, int flags), (at, path, flags),                  \
+           announce_open(at, path, flags))                                                         \
+    BEFORE(int, creat##bits, (PATH, mode_t mode), (path, mode), announce(CONTENT, ANY, CWD, path)) \
+    BEFORE(FILE *, fopen##bits, (PATH, const char *mode), (path, mode),                            \
+           announce_fopen(path, mode))                                                             \
+    BEFORE(FILE *, freopen##bits, (PATH, const char *mode, FILE *file), (path, mode, file),        \
+           announce_fopen(path, mode))                                                             \
+    BEFORE(int, truncate##bits, (PATH, off##bits##_t size), (path, size),                          \
+           announce(CONTENT, EXISTS, CWD, path))                                                   \
+    AFTER(int, mkstemp##bits, (char *path), (path))                                                \
+    AFTER(int, mkostemp##bits, (char *path, int flags), (path, flags))                             \
+    AFTER(int, mkstemps##bits, (char *path, int suffix), (path, suffix))                           \
+    AFTER(int, mkostemps##bits, (char *path, int suffix, int flags), (path, suffix, flags))
+
+LARGE_FILE_FUNCTIONS()
+LARGE_FILE_FUNCTIONS(64)
+
+/* Written out, because a checkpoint just before a late announcement would miss the directory. A
+ * file from mkstemp is open at that moment, and found that way. */
+char *mkdtemp(char *path) {
+    if (!ends_with(path, "XXXXXX"))
+        return NEXT(mkdtemp)(path);
+    char *suffix = path + strlen(path) - 6;
+    do {
+        unsigned char random[6];
+        if (syscall(SYS_getrandom, random, sizeof random, 0) != sizeof random)
+            return NULL;
+        for (size_t i = 0; i < sizeof random; i++)
+            suffix[i] = "abcdefghijklmnopqrstuvwxyz0123456789"[random[i] % 36];
+        if (mkdir(path, 0700) == 0)
+            return path;
+    } while (errno == EEXIST);
+    return NULL;
+}
+
+BEFORE(int, posix_spawn_file_actions_addopen,
+       (posix_spawn_file_actions_t * actions, int descriptor, PATH, int flags, mode_t mode),
+       (actions, descriptor, path, flags, mode), announce_open(CWD, path, flags))
+
+BEFORE(int, unlink, (PATH), (path), announce(ENTRY, EXISTS, CWD, path))
+BEFORE(int, unlinkat, (int at, PATH, int flags), (at, path, flags),
+       announce(ENTRY, EXISTS, at, path))
+BEFORE(int, remove, (PATH), (path), announce(ENTRY, EXISTS, CWD, path))
+BEFORE(int, rmdir, (PATH), (path), announce(ENTRY, EXISTS, CWD, path))
+
+BEFORE(int, mkdir, (PATH, mode_t mode), (path, mode), announce(ENTRY, MISSING, CWD, path))
+BEFORE(int, mkdirat, (int at, PATH, mode_t mode), (at, path, mode),
+       announce(ENTRY, MISSING, at, path))
+BEFORE(int, mkfifo, (PATH, mode_t mode), (path, mode), announce(ENTRY, MISSING, CWD, path))
+BEFORE(int, link, (const char *from, PATH), (from, path), announce(ENTRY, MISSING, CWD, path))
+BEFORE(int, linkat, (int from_at, const char *from, int at, PATH, int flags),
+       (from_at, from, at, path, flags), announce(ENTRY, MISSING, at, path))
+BEFORE(int, symlink, (const char *target, PATH), (target, path),
+       announce(ENTRY, MISSING, CWD, path))
+BEFORE(int, symlinkat, (const char *target, int at, PATH), (target, at, path),
+       announce(ENTRY, MISSING, at, path))
+
+BEFORE(int, rename, (const char *from, PATH), (from, path), announce_rename(CWD, from, CWD, path))
+BEFORE(int, renameat, (int from_at, const char *from, int at, PATH), (from_at, from, at, path),
+       announce_rename(from_at, from, at, path))
+BEFORE(int, renameat2, (int from_at, const char *from, int at, PATH, unsigned flags),
+       (from_at, from, at, path, flags), announce_rename(from_at, from, at, path))

@@ -1,0 +1,182 @@
+"""Holds a job's processes, so that none outlives its supervisor."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ckptorch.errors import EngineError
+from ckptorch.sandbox import init
+
+Limits = Mapping[int, tuple[int, int]]
+
+
+class NamespaceError(EngineError):
+    """Namespaces are switched off here, or could not be set up."""
+
+
+class Container:
+    """An init process and its descendants.
+
+    With `namespaces` they get their own PIDs, /dev/shm and clocks, and see each directory in
+    `binds` at the path that is its key. Process ids passed in and out are the container's own.
+    """
+
+    def __init__(
+        self,
+        *,
+        namespaces: bool,
+        binds: Mapping[str, str] | None = None,
+        clocks: Mapping[int, int] | None = None,
+    ) -> None:
+        self.has_namespaces = namespaces
+        self._helpers: set[int] = set()
+        self._turn = threading.Lock()
+        binds = dict(binds or {})
+        self._mount_points = [
+            path for target in binds for path in (Path(target), *Path(target).parents)
+            if not os.path.lexists(path)
+        ]  # fmt: skip
+        self._channel, theirs = socket.socketpair()
+        package_root = str(Path(__file__).parents[2])
+        code = (
+            f"import sys; sys.path.append({package_root!r}); import {init.__name__} as i; i.main()"
+        )
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", code, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                cwd="/",
+            )
+        try:
+            self._exchange({"namespaces": namespaces, "binds": binds, "clocks": dict(clocks or {})})
+        except EngineError as error:
+            self.close()
+            raise NamespaceError(f"cannot set up user and PID namespaces ({error})") from error
+        outer = psutil.Process(self._process.pid)
+        self._init = outer.children()[0] if namespaces else outer
+
+    @property
+    def root(self) -> Path:
+        """The file system as the container sees it."""
+        return Path(f"/proc/{self._init.pid}/root")
+
+    def spawn(
+        self,
+        argv: Sequence[str | Path],
+        *,
+        env: Mapping[str, str],
+        log: Path,
+        cwd: str = "/",
+        helper: bool = False,
+        privileged: bool = False,
+        fixed_addresses: bool = False,
+        descriptors: Mapping[int, int] | None = None,
+        limits: Limits | None = None,
+        umask: int | None = None,
+    ) -> int:
+        """Start a program in a session of its own, with its output in `log`.
+
+        A `helper` is not counted among the job's processes. A `privileged` program has the
+        capabilities of the container's user namespace. `descriptors` maps numbers in the new
+        process to descriptors in this one.
+        """
+        descriptors = descriptors or {}
+        request = {
+            "argv": [str(word) for word in argv],
+            "env": dict(env),
+            "log": str(log),
+            "cwd": cwd,
+            "helper": helper,
+            "privileged": privileged,
+            "fixed_addresses": fixed_addresses,
+            "descriptors": list(descriptors),
+            "limits": dict(limits or {}),
+            "umask": umask,
+        }
+        try:
+            pid: int = self._exchange(("spawn", request), list(descriptors.values()))
+        except EngineError as error:
+            raise EngineError(f"cannot start {argv[0]}: {error}") from error
+        if helper:
+            self._helpers.add(pid)
+        return pid
+
+    def poll(self, pid: int) -> int | None:
+        """The exit status of a spawned process, or minus its fatal signal, once it has ended."""
+        status: int | None = self._exchange(("poll", pid))
+        if status is not None:
+            self._helpers.discard(pid)
+        return status
+
+    def set_last_pid(self, pid: int) -> None:
+        self._exchange(("set_last_pid", pid))
+
+    def last_pid(self) -> int:
+        pid: int = self._exchange(("last_pid", None))
+        return pid
+
+    def clocks(self) -> dict[int, int]:
+        readings: dict[int, int] = self._exchange(
+            ("clocks", [time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME])
+        )
+        return readings
+
+    def roots(self) -> list[psutil.Process]:
+        """The init process's children, helpers aside."""
+        try:
+            return [p for p in self._init.children() if self._own_pid(p) not in self._helpers]
+        except psutil.NoSuchProcess:
+            return []
+
+    def processes(self, *, helpers: bool = False) -> list[psutil.Process]:
+        found = []
+        for root in [self._init] if helpers else self.roots():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [root, *root.children(recursive=True)]
+        return found
+
+    def kill_helper(self, pid: int) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in self._init.children():
+                if self._own_pid(child) == pid:
+                    for process in (child, *child.children(recursive=True)):
+                        process.kill()
+
+    def close(self) -> None:
+        """Kill every process, and return once they are gone."""
+        self._channel.close()
+        self._process.wait()
+        for path in sorted(self._mount_points, reverse=True):
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        self._mount_points = []
+
+    def _own_pid(self, process: psutil.Process) -> int | None:
+        if not self.has_namespaces:
+            return process.pid
+        with contextlib.suppress(OSError), open(f"/proc/{process.pid}/status", "rb") as status:
+            return next(int(line.split()[-1]) for line in status if line.startswith(b"NSpid:"))
+        return None
+
+    def _exchange(self, message: object, descriptors: list[int] | None = None) -> Any:
+        try:
+            with self._turn:
+                init.send(self._channel, message, descriptors)
+                (error, result), _ = init.receive(self._channel)
+        except (EOFError, OSError) as lost:
+            raise EngineError("the job's init process was killed") from lost
+        if error:
+            raise EngineError(error)
+        return result

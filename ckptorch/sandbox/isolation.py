@@ -1,0 +1,62 @@
+"""A sandbox for trial runs: real files can be read but not changed, and there is no network."""
+
+import fcntl
+import os
+import socket
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+
+from ckptorch.sandbox import linux, mounts
+
+
+def isolate(writable: Iterable[Path], private: Path) -> None:
+    """Go on as PID 1 of a sandbox; raises OSError where there can be none.
+
+    Changes below the `writable` directories land in `private`/sandbox. The process that called
+    this stays outside until the sandbox ends and exits with its status; killing it ends the
+    sandbox. Inside, `private` is empty and writable. Call this before any thread is started.
+    """
+    workspace = private / "sandbox"
+    (workspace / "private").mkdir(parents=True)
+    linux.enter_namespaces(linux.CLONE_NEWPID | linux.CLONE_NEWNET | linux.CLONE_NEWIPC)
+    if child := os.fork():
+        os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) % 256)
+    linux.die_with_parent()
+    _raise_loopback()
+
+    lowers = {directory: mounts.pin(str(directory)) for directory in _outermost(writable)}
+    mounts.bind(str(workspace), str(workspace))
+    linux.set_read_only("/", True)
+    linux.set_read_only(str(workspace), False)
+    if any(workspace.is_relative_to(directory) for directory in lowers):
+        # An overlay cannot keep its changes inside the directory that it covers.
+        linux.mount("tmpfs", str(workspace), "tmpfs")
+        (workspace / "private").mkdir()
+    layers = Path(mounts.pin(str(workspace)))
+
+    mounts.mount_private_proc_and_shm()
+    for number, (directory, lower) in enumerate(lowers.items()):
+        upper, work = layers / f"upper{number}", layers / f"work{number}"
+        upper.mkdir()
+        work.mkdir()
+        os.makedirs(directory, exist_ok=True)  # It is missing if it lies in /dev/shm.
+        options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr"
+        linux.mount("overlay", str(directory), "overlay", options=options)
+    os.makedirs(private, exist_ok=True)
+    mounts.bind(str(layers / "private"), str(private))
+    os.chdir("/")
+
+
+def _outermost(directories: Iterable[Path]) -> list[Path]:
+    kept: list[Path] = []
+    for directory in sorted({path.resolve() for path in directories if path.is_dir()}):
+        if not (kept and directory.is_relative_to(kept[-1])):
+            kept.append(directory)
+    return kept
+
+
+def _raise_loopback() -> None:
+    siocsifflags, iff_up = 0x8914, 0x1
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, siocsifflags, struct.pack("16sH22x", b"lo", iff_up))

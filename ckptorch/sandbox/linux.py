@@ -1,0 +1,109 @@
+"""The system calls that Python 3.10 lacks."""
+
+import ctypes
+import os
+import signal
+import struct
+
+CLONE_NEWTIME = 0x80
+CLONE_NEWNS = 0x20000
+CLONE_NEWIPC = 0x8000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_RDONLY = 0x1
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_REMOUNT = 0x20
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_SLAVE = 0x80000
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(function: str, *arguments: int | bytes | None, about: str | None = None) -> int:
+    widened = (ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)
+    result: int = getattr(_libc, function)(*widened)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{function}: {os.strerror(code)}", about)
+    return result
+
+
+def write_setting(path: str, value: str) -> None:
+    with open(path, "w") as file:
+        file.write(value)
+
+
+def unshare(flags: int) -> None:
+    _call("unshare", flags)
+
+
+def enter_namespaces(flags: int) -> None:
+    """Enter a new mount namespace and those in `flags`, as the same user."""
+    uid, gid = os.geteuid(), os.getegid()
+    unshare(flags | CLONE_NEWNS | (CLONE_NEWUSER if uid else 0))
+    if uid:
+        write_setting("/proc/self/setgroups", "deny")
+        write_setting("/proc/self/uid_map", f"{uid} {uid} 1")
+        write_setting("/proc/self/gid_map", f"{gid} {gid} 1")
+    # Ours stay in here, while those that the host's automounter makes still arrive.
+    mount("none", "/", flags=MS_REC | MS_SLAVE)
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    paths = os.fsencode(source), os.fsencode(target)
+    _call("mount", *paths, kind.encode(), flags, os.fsencode(options), about=target)
+
+
+def set_read_only(path: str, read_only: bool) -> None:
+    """Change the mount at `path` and all below it. Needs Linux 5.12."""
+    sys_mount_setattr, at_fdcwd, at_recursive = 442, -100, 0x8000
+    change = struct.pack("4Q", read_only, not read_only, 0, 0)
+    arguments = at_fdcwd, os.fsencode(path), at_recursive, change, len(change)
+    _call("syscall", sys_mount_setattr, *arguments, about=path)
+
+
+def die_with_parent() -> None:
+    pr_set_pdeathsig = 1
+    _call("prctl", pr_set_pdeathsig, signal.SIGKILL.value)
+
+
+def adopt_orphans() -> None:
+    pr_set_child_subreaper = 36
+    _call("prctl", pr_set_child_subreaper, 1)
+
+
+def disable_address_randomisation() -> None:
+    query, addr_no_randomize = 0xFFFFFFFF, 0x40000
+    _call("personality", _call("personality", query) | addr_no_randomize)
+
+
+def pass_on_capabilities() -> None:
+    """Let the next program keep this process's capabilities, but for CAP_SETUID.
+
+    Given that one, CRIU tries to set supplementary groups, which a user namespace forbids.
+    """
+    version_3, cap_setuid, pr_cap_ambient, raise_ambient = 0x20080522, 7, 47, 2
+    with open("/proc/sys/kernel/cap_last_cap") as file:
+        count = int(file.read()) + 1
+    high, low = divmod((1 << count) - 1, 1 << 32)
+    sets = struct.pack("6I", low, low, low & ~(1 << cap_setuid), high, high, high)
+    _call("capset", struct.pack("2I", version_3, 0), sets)
+    for capability in set(range(count)) - {cap_setuid}:
+        _call("prctl", pr_cap_ambient, raise_ambient, capability, 0, 0)
+
+
+def watch_for_new_entries(directory: str) -> int:
+    """An inotify descriptor that becomes readable when this host adds to `directory`."""
+    in_create = 0x100
+    descriptor = _call("inotify_init1", os.O_CLOEXEC)
+    try:
+        _call("inotify_add_watch", descriptor, os.fsencode(directory), in_create)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
