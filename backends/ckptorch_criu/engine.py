@@ -1,0 +1,45 @@
+"""Finds CRIU, and says which jobs it suits."""
+
+import re
+import shutil
+from collections.abc import Callable, Mapping
+
+from ckptorch.engine import Installation, Objection, Session, Stage, Traits
+from ckptorch.runtime.tools import identify
+from ckptorch.spec.model import JobSpec
+from ckptorch_criu.install import install_criu, installed_criu
+from ckptorch_criu.session import CriuSession
+
+
+class CriuEngine:
+    priority = 20
+    images_processes = True
+    advice = (
+        "`ckptorch setup` installs a working CRIU without root. It needs unprivileged user "
+        "namespaces; where the site has switched them off, use DMTCP."
+    )
+
+    def installations(self, env: Mapping[str, str]) -> list[Installation]:
+        on_path = shutil.which("criu", path=f"{env.get('PATH', '')}:/usr/sbin")
+        return identify([on_path, installed_criu()], r"Version: (\S+)", env)
+
+    def install(self, report: Callable[[str], None]) -> None:
+        install_criu(report)
+
+    def can_restore(self, saved_by: str, version: str) -> bool:
+        return _release(version) >= _release(saved_by)
+
+    def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
+        if "setuid" in traits:
+            return Objection(
+                f"{traits['setuid']} is setuid, and under criu runs without its privileges.",
+                fatal=False,
+            )
+        return None
+
+    def session(self, stage: Stage) -> Session:
+        return CriuSession(stage)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]

@@ -1,0 +1,64 @@
+/* DMTCP (4.2.0) restarts every process in the directory, and with the umask and limits, of
+ * dmtcp_restart: after `cd run1 && program`, files would land in the wrong place. This plugin
+ * notes them before each image is written, and puts them back before a restored process runs on.
+ */
+#include "interpose.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* DMTCP's interface to plugins, which is not installed everywhere. */
+struct plugin {
+    const char *interface_version, *dmtcp_version, *name, *author, *email, *description;
+    void (*on_event)(int event, void *data);
+};
+__attribute__((weak)) void dmtcp_register_plugin(struct plugin);
+__attribute__((weak)) int dmtcp_get_local_status(int *checkpoints, int *restarts);
+
+static struct {
+    bool valid;
+    int restarts;
+    char directory[PATH_MAX];
+    mode_t umask;
+    struct rlimit limits[RLIM_NLIMITS];
+} noted;
+
+static int restarts_so_far(void) {
+    int checkpoints, restarts;
+    dmtcp_get_local_status(&checkpoints, &restarts);
+    return restarts;
+}
+
+/* Called from stream.c, while every other thread is suspended. */
+void ckptorch_note_attributes(void) {
+    if (syscall(SYS_getcwd, noted.directory, sizeof noted.directory) < 0)
+        noted.directory[0] = '\0';
+    umask(noted.umask = umask(0));
+    for (int kind = 0; kind < RLIM_NLIMITS; kind++)
+        getrlimit(kind, &noted.limits[kind]);
+    noted.restarts = restarts_so_far();
+    noted.valid = true;
+}
+
+/* Events are numbered differently from one version to the next, so go by the count of restarts. */
+static void on_event(int event, void *data) {
+    if (!noted.valid || restarts_so_far() <= noted.restarts)
+        return;
+    noted.valid = false;
+    if (noted.directory[0] && chdir(noted.directory) != 0)
+        abort();
+    umask(noted.umask);
+    for (int kind = 0; kind < RLIM_NLIMITS; kind++)
+        setrlimit(kind, &noted.limits[kind]);
+}
+
+void dmtcp_initialize_plugin(void) {
+    dmtcp_register_plugin((struct plugin){"3", "", "ckptorch", "", "", "attributes", on_event});
+    void (*next)(void) = NEXT(dmtcp_initialize_plugin);
+    if (next)
+        next();
+}

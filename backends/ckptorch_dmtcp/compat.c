@@ -1,0 +1,53 @@
+/* Loaded ahead of DMTCP's own libraries, to steer jobs around its faults (seen in 4.2.0). */
+#include "interpose.h"
+
+#include <errno.h>
+#include <unistd.h>
+
+/* DMTCP wraps fcntl but not fcntl64, so descriptors from Python's os.dup vanish at restart. */
+int fcntl64(int descriptor, int command, ...) {
+    va_list rest;
+    va_start(rest, command);
+    void *argument = va_arg(rest, void *);
+    va_end(rest);
+    return fcntl(descriptor, command, argument);
+}
+
+/* An open O_TMPFILE file fails the restart. Callers, used to file systems without that flag, fall
+ * back to creating a file and deleting it, which DMTCP can save. */
+#define WITHOUT_TMPFILE(name)                                                                      \
+    int name(const char *path, int flags, ...) {                                                   \
+        if ((flags & O_TMPFILE) != O_TMPFILE)                                                      \
+            return NEXT(name)(path, flags, MODE_AFTER(flags));                                     \
+        errno = EOPNOTSUPP;                                                                        \
+        return -1;                                                                                 \
+    }
+
+WITHOUT_TMPFILE(open)
+WITHOUT_TMPFILE(open64)
+
+/* Before a fork OpenBLAS joins its threads, while DMTCP holds a lock that they need in order to
+ * exit: `import numpy; os.fork()` deadlocks. Running that handler before DMTCP takes its lock
+ * leaves it nothing to do inside, and keeps BLAS threaded. */
+typedef void handler(void);
+enum { MOST_COPIES_OF_OPENBLAS = 16 };
+static handler *stop_blas_threads[MOST_COPIES_OF_OPENBLAS];
+static unsigned blas_copies;
+
+static bool belongs_to_openblas(handler *function) {
+    Dl_info library;
+    return function && dladdr(function, &library) && strstr(library.dli_fname, "blas");
+}
+
+int __register_atfork(handler *prepare, handler *parent, handler *child, void *library) {
+    if (blas_copies < MOST_COPIES_OF_OPENBLAS && belongs_to_openblas(prepare))
+        stop_blas_threads[blas_copies++] = prepare;
+    return NEXT(__register_atfork)(prepare, parent, child, library);
+}
+
+pid_t fork(void) {
+    for (unsigned copy = 0; copy < blas_copies; copy++)
+        if (belongs_to_openblas(stop_blas_threads[copy])) /* It may have been unloaded since. */
+            stop_blas_threads[copy]();
+    return NEXT(fork)();
+}

@@ -1,0 +1,75 @@
+"""A DMTCP coordinator for one job and one user."""
+
+import os
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+from ckptorch.engine import Stage
+from ckptorch.errors import EngineError
+from ckptorch.processes import describe_status
+
+_GUARD = Path(__file__).with_name("libguard.so")
+
+# Given a listening socket here, the coordinator does not open its own on every address.
+_LISTENER_DESCRIPTOR = 821
+
+
+def tool(stage: Stage, name: str) -> Path:
+    return Path(os.path.realpath(stage.installation.path)).with_name(f"dmtcp_{name}")
+
+
+class Coordinator:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        # The user's own settings might point at a shared coordinator, or add timed checkpoints.
+        self.env = {key: value for key, value in stage.env.items() if not key.startswith("DMTCP_")}
+        with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
+            self.address = [
+                "--coord-host",
+                "127.0.0.1",
+                "--coord-port",
+                str(listener.getsockname()[1]),
+            ]
+            options = [
+                "--quiet",
+                "--ckptdir",
+                str(stage.workspace),
+                "--tmpdir",
+                str(stage.workspace),
+            ]
+            self._pid = stage.container.spawn(
+                [tool(stage, "coordinator"), *self.address[2:], *options],
+                env={**self.env, "LD_PRELOAD": str(stage.provide(_GUARD))},
+                log=Path(os.devnull),  # It would grow by a line at every fork.
+                cwd=str(stage.workspace),
+                helper=True,
+                descriptors={_LISTENER_DESCRIPTOR: listener.fileno()},
+            )
+
+    def check(self) -> None:
+        if (status := self._stage.container.poll(self._pid)) is not None:
+            raise EngineError(f"DMTCP's coordinator {describe_status(status)}")
+
+    def request_checkpoint(self) -> bool:
+        """False if the job is not ready for one. Returns before any image is written."""
+        return self._command("--checkpoint").returncode == 0
+
+    def running_processes(self) -> int:
+        """How many it knows, or 0 while they are being saved or restored."""
+        reply = self._command("--status").stdout.decode(errors="replace")
+        count = re.search(r"NUM_PEERS=(\d+)", reply)
+        return int(count[1]) if count and "RUNNING=yes" in reply else 0
+
+    def _command(self, option: str) -> "subprocess.CompletedProcess[bytes]":
+        self.check()
+        argv = [str(tool(self._stage, "command")), *self.address, option]
+        try:
+            # In its own session, so that Ctrl-C does not reach it.
+            return subprocess.run(
+                argv, env=self.env, capture_output=True, timeout=60, check=False,
+                start_new_session=True,
+            )  # fmt: skip
+        except subprocess.TimeoutExpired:
+            raise EngineError("DMTCP's coordinator does not answer") from None

@@ -1,0 +1,55 @@
+"""Finds DMTCP, and says which jobs it suits."""
+
+import os
+import pwd
+import shutil
+from collections.abc import Mapping
+
+from ckptorch.engine import Installation, Objection, Session, Stage, Trait, Traits
+from ckptorch.runtime.tools import identify
+from ckptorch.spec.model import JobSpec
+from ckptorch_dmtcp.session import DmtcpSession
+
+_CANNOT_ENTER: dict[Trait, str] = {
+    "go": "is a Go program",
+    "static": "is statically linked",
+    "setuid": "is setuid",
+}
+
+
+class DmtcpEngine:
+    priority = 10
+    images_processes = True
+    advice = (
+        "Put DMTCP 4.2 on PATH: load your site's module in `setup`, or build it as "
+        "https://github.com/dmtcp/dmtcp describes."
+    )
+
+    def installations(self, env: Mapping[str, str]) -> list[Installation]:
+        launcher = shutil.which("dmtcp_launch", path=env.get("PATH", ""))
+        return identify([launcher], r"\(DMTCP\) (\S+)", env)
+
+    def can_restore(self, saved_by: str, version: str) -> bool:
+        return saved_by == version
+
+    def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
+        for trait, flaw in _CANNOT_ENTER.items():
+            if trait in traits:
+                return Objection(f"dmtcp cannot save {traits[trait]}, which {flaw}.", fatal=True)
+        if "pytorch" in traits:
+            return Objection(
+                f"{traits['pytorch']} uses PyTorch, whose DataLoader workers break when dmtcp "
+                "restores them: use criu, or num_workers=0.",
+                fatal=False,
+            )
+        try:
+            pwd.getpwuid(os.getuid())
+        except KeyError:
+            return Objection(
+                f"dmtcp makes bash abort for user {os.getuid()}, who has no passwd entry.",
+                fatal=isinstance(spec.command, str),
+            )
+        return None
+
+    def session(self, stage: Stage) -> Session:
+        return DmtcpSession(stage)

@@ -1,0 +1,39 @@
+/* Loaded behind DMTCP's own libraries, where it sees the calls that write a checkpoint.
+ *
+ * Each process writes ckpt_*.dmtcp.temp, waits for all the others, renames its image and runs on.
+ * Here the image becomes a FIFO that the supervisor drains into the store, so a full disk cannot
+ * kill the job, and the process stays frozen until the supervisor removes the renamed FIFO.
+ */
+#include "interpose.h"
+
+#include <stdio.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+__attribute__((weak)) void ckptorch_note_attributes(void);
+__attribute__((weak)) void ckptorch_collect_zombies(__typeof__(&wait4) reap);
+
+static bool is_image(const char *path) {
+    return ends_with(path, ".dmtcp.temp") && strstr(path, "/image/ckpt_");
+}
+
+int open(const char *path, int flags, ...) {
+    if ((flags & O_CREAT) && is_image(path)) {
+        ckptorch_note_attributes();
+        ckptorch_collect_zombies(NEXT(wait4));
+        syscall(SYS_mknodat, AT_FDCWD, path, S_IFIFO | 0600, 0);
+    }
+    return NEXT(open)(path, flags, MODE_AFTER(flags));
+}
+
+int rename(const char *from, const char *to) {
+    int result = NEXT(rename)(from, to);
+    const struct timespec nap = {0, 1000000};
+    if (result == 0 && is_image(from))
+        while (syscall(SYS_faccessat, AT_FDCWD, to, F_OK) == 0)
+            syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &nap, NULL);
+    return result;
+}

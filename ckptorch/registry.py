@@ -1,0 +1,47 @@
+"""Finds engines and schedulers through entry points. Each is imported only when asked for."""
+
+import functools
+from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING, Any
+
+from ckptorch.errors import InputError
+
+if TYPE_CHECKING:
+    from ckptorch.engine import Engine
+    from ckptorch.scheduler import Scheduler
+
+
+def engine(name: str) -> "Engine":
+    found: Engine = _load("engine", name)
+    return found
+
+
+def scheduler(name: str) -> "Scheduler":
+    found: Scheduler = _load("scheduler", name)
+    return found
+
+
+def engines() -> "dict[str, Engine]":
+    """Every engine, the highest priority first."""
+    found = {name: engine(name) for name in _entry_points("engine")}
+    return dict(sorted(found.items(), key=lambda item: -(item[1].priority or 0)))
+
+
+def schedulers() -> "dict[str, Scheduler]":
+    """Every scheduler, the highest priority first."""
+    found = {name: scheduler(name) for name in _entry_points("scheduler")}
+    return dict(sorted(found.items(), key=lambda item: -item[1].priority))
+
+
+@functools.cache
+def _entry_points(kind: str) -> dict[str, EntryPoint]:
+    found = {point.name: point for point in entry_points(group=f"ckptorch.{kind}s")}
+    return dict(sorted(found.items()))
+
+
+@functools.cache
+def _load(kind: str, name: str) -> Any:
+    known = _entry_points(kind)
+    if name not in known:
+        raise InputError(f"There is no {kind} {name!r}. Choose auto, {', '.join(known)}.")
+    return known[name].load()()

@@ -1,0 +1,239 @@
+"""A job's processes on this node, from one start or restore until they end."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from msgspec.structs import replace
+
+from ckptorch import registry
+from ckptorch.engine import Installation
+from ckptorch.errors import EngineError, UnfitNodeError
+from ckptorch.files.holdings import Holdings
+from ckptorch.files.keeper import FileKeeper
+from ckptorch.files.paths import PathMap, is_within
+from ckptorch.processes import log_tail
+from ckptorch.record.events import Saved
+from ckptorch.record.jobdir import JobDirectory
+from ckptorch.runtime import fitness
+from ckptorch.runtime.environment import Environment
+from ckptorch.runtime.image import StoredImage, empty_directory, unpacked
+from ckptorch.runtime.manifest import Manifest
+from ckptorch.runtime.scratch import Scratch, scratch_path
+from ckptorch.runtime.stage import JobStage
+from ckptorch.sandbox.container import Container, NamespaceError
+from ckptorch.store import Store
+
+_SHM = "/dev/shm"
+
+# Engines can hang for ever. This is far beyond what any that works has needed.
+_PATIENCE_S = 60.0
+_SLOWEST_BYTES_PER_S = 5e6
+
+
+@dataclass(frozen=True)
+class Means:
+    """What a job is run with."""
+
+    engine: str
+    installation: Installation
+    environment: Environment
+
+
+class Execution:
+    """Made by `execute`. Call `start` or `restore` once, then `poll` and `save` at will."""
+
+    def __init__(
+        self,
+        job: JobDirectory,
+        means: Means,
+        origin: Manifest | None,
+        warn: Callable[[str], None],
+        resources: ExitStack,
+    ) -> None:
+        self.means = means
+        self.origin = origin
+        self.frozen = False
+        self._job = job
+        self._engine = registry.engine(means.engine)
+        self._needs = origin.needs if origin else None
+        self._earlier_run_s = origin.saved.run_s if origin else 0.0
+        self._running_since = time.monotonic()
+
+        self.scratch = resources.enter_context(Scratch(scratch_path(job)))
+        self.store = Store(job.checkpoints, staging=self.scratch.path)
+        view, now = job.view(), job.location()
+        places = {view.workdir: now.workdir, view.directory: now.directory}
+        self._container = self._contain(places)
+        resources.callback(self._container.close)
+
+        private = [str(self.scratch.tmp), str(self.scratch.lib)]
+        if self._container.has_namespaces:
+            private.append(_SHM)
+            places[_SHM] = f"{self._container.root}{_SHM}"
+        self._paths = PathMap(places)
+        shares_shm = not self._container.has_namespaces or is_within(view.workdir, _SHM)
+        self._files = FileKeeper(
+            directory=job.path,
+            mailbox=self.scratch.mailbox,
+            store=self.store,
+            paths=self._paths,
+            workdir=view.workdir,
+            private=private,
+            exempt=[str(self.scratch.path), *([] if shares_shm else [_SHM])],
+            policy=job.spec.checkpoint,
+            warn=warn,
+        )
+        resources.callback(self._files.close)
+        self._stage = JobStage(
+            job, means.installation, means.environment, self.scratch, self._container
+        )
+        self._session = self._engine.session(self._stage)
+
+    @property
+    def run_s(self) -> float:
+        """How long the job has run, over all its allocations."""
+        return self._earlier_run_s + time.monotonic() - self._running_since
+
+    def processes(self) -> list[psutil.Process]:
+        return self._container.processes()
+
+    def memory_bytes(self) -> int:
+        total = 0
+        for process in self.processes():
+            with suppress(psutil.Error):
+                total += process.memory_info().rss
+        return total
+
+    def start(self) -> Path | None:
+        """Undo what an earlier start wrote, then start. Returns where that was kept, if any."""
+        aside = self._files.roll_back({})
+        self._session.start()
+        self._running_since = time.monotonic()
+        return aside
+
+    def restore(self, *, undisturbed: bool = False) -> Path | None:
+        """Returns where the data that the rollback displaced was kept, if any."""
+        assert self.origin
+        origin = self.origin
+        if origin.needs:
+            fitness.check(origin.needs, self._paths)
+        spare = self._job.checkpoints.with_name(f"{self._job.checkpoints.name}.unpacked")
+        with unpacked(self.store, origin.image, self.scratch.image, spare):
+            aside = self._files.roll_back(origin.files, origin.globs, undisturbed=undisturbed)
+            self._session.restore(_time_limit(sum(blob.size for blob in origin.image.values())))
+        self._running_since = time.monotonic()
+        return aside
+
+    def poll(self) -> int | None:
+        """The command's exit status, or minus its fatal signal, once it has ended.
+
+        Raises `EngineError` if the job's processes have vanished without one.
+        """
+        self._files.check()
+        running = self._stage.is_running()
+        status = self._session.poll()
+        if status is None and not running and not self._stage.is_running():
+            details = log_tail(self._stage.launch_log)
+            raise EngineError(f"its processes vanished without an exit status. {details}".strip())
+        return status
+
+    def save(
+        self,
+        number: int,
+        *,
+        stay_frozen: Callable[[], bool] = lambda: False,
+        before_commit: Callable[[], None] = lambda: None,
+        timeout: float | None = None,
+    ) -> Saved:
+        """Commit a checkpoint. The job runs on once it is captured, unless it is to `stay_frozen`
+        and the checkpoint succeeds."""
+        asked = time.monotonic()
+        processes, memory = self.processes(), self.memory_bytes()
+        # Before the freeze as well: DMTCP unmaps shared files while it saves.
+        holdings = Holdings()
+        holdings.scan(process.pid for process in processes)
+        with self.store.writer() as writer, self._files.new_snapshot() as snapshot:
+            image, paused, run_s = StoredImage(writer), time.monotonic(), self.run_s
+            try:
+                self._session.freeze(image, timeout or _time_limit(memory))
+                self.frozen = True
+                blobs, clocks = image.blobs(), self._container.clocks()
+                holdings.scan(process.pid for process in self.processes())
+                self._files.capture(snapshot, writer, holdings)
+                if not stay_frozen():
+                    self.thaw()
+                saved = Saved(number, run_s, len(processes), memory, time.monotonic() - paused)
+                snapshot.confirm(self.store)
+                if self._engine.images_processes:
+                    code = (path for path in holdings.code if path not in snapshot.files)
+                    self._needs = fitness.measure(code, self._paths, self._needs)
+                manifest = Manifest(
+                    saved=saved,
+                    engine=self.means.engine,
+                    engine_version=self.means.installation.version,
+                    image=blobs,
+                    files=snapshot.files,
+                    globs=self._stage.spec.checkpoint.files,
+                    namespaces=self._container.has_namespaces,
+                    clocks=clocks,
+                    needs=self._needs,
+                )
+                before_commit()
+                stored = writer.commit(number, manifest.encode())
+            except BaseException:
+                with suppress(EngineError):
+                    self.thaw()
+                empty_directory(self.scratch.image)
+                raise
+        self._files.remember(snapshot.files)
+        return replace(
+            saved,
+            durable_s=time.monotonic() - asked,
+            logical_bytes=stored.logical_bytes,
+            new_bytes=stored.new_bytes,
+            new_files=tuple(
+                str(Path(file).relative_to(self._job.checkpoints)) for file in stored.new_files
+            ),
+        )
+
+    def thaw(self) -> None:
+        if self.frozen:
+            self.frozen = False
+            self._session.thaw()
+            empty_directory(self.scratch.image)
+
+    def _contain(self, places: dict[str, str]) -> Container:
+        moved = {known: now for known, now in places.items() if known != now}
+        if not self._engine.images_processes:
+            return Container(namespaces=False)
+        # The container's own /dev/shm would hide these.
+        hidden = {p: p for p in (*places, str(self.scratch.path)) if is_within(p, _SHM)}
+        clocks = self.origin.clocks if self.origin else None
+        try:
+            return Container(namespaces=True, binds=hidden | moved, clocks=clocks)
+        except NamespaceError as error:
+            for known, now in moved.items():
+                raise UnfitNodeError(
+                    f"The job knows {now} as {known}, and this node {error}. Move it back."
+                ) from error
+        return Container(namespaces=False)
+
+
+@contextmanager
+def execute(
+    job: JobDirectory,
+    means: Means,
+    origin: Manifest | None = None,
+    warn: Callable[[str], None] = lambda _: None,
+) -> Iterator[Execution]:
+    """Set the stage for a start, or for a restore of `origin`. Leaving kills the job."""
+    with ExitStack() as resources:
+        yield Execution(job, means, origin, warn, resources)
+
+
+def _time_limit(size: int) -> float:
+    return _PATIENCE_S + size / _SLOWEST_BYTES_PER_S

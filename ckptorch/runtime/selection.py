@@ -1,0 +1,96 @@
+"""Chooses the engine for a job, and says why."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ckptorch import registry
+from ckptorch.engine import Installation, Traits
+from ckptorch.errors import EngineError, InputError, UnfitNodeError
+from ckptorch.runtime import program, selftest
+from ckptorch.runtime.environment import Environment
+from ckptorch.runtime.execution import Means
+from ckptorch.runtime.manifest import Manifest
+from ckptorch.spec.model import JobSpec
+
+
+class NoEngineError(UnfitNodeError):
+    """No engine that suits the job works on this host."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    means: Means
+    why: str
+    objection: str | None
+    caveat: str | None
+
+
+def working_installation(
+    name: str, env: Environment, scratch: str, *, saved_by: str | None = None, fresh: bool = False
+) -> Installation:
+    """Raises `EngineError` with the cause and the way out."""
+    engine = registry.engine(name)
+    found = engine.installations(env.variables)
+    if not found:
+        raise EngineError(f"{name} is not installed. {engine.advice}")
+    fitting = [each for each in found if not saved_by or engine.can_restore(saved_by, each.version)]
+    if not fitting:
+        raise EngineError(
+            f"{name} {found[0].version} cannot restore what version {saved_by} saved. "
+            "Put that version on PATH."
+        )
+    if not engine.images_processes:
+        return fitting[0]
+    try:
+        return selftest.first_working(name, fitting, env, scratch, fresh=fresh)
+    except EngineError as error:
+        raise EngineError(f"{str(error).rstrip('.')}. {engine.advice}") from error
+
+
+def choose(spec: JobSpec, env: Environment, without: Collection[str] = ()) -> Choice:
+    """For a start from the beginning."""
+    traits = program.inspect(spec, env.variables)
+    if spec.engine == "auto":
+        engines = {
+            name: engine for name, engine in registry.engines().items()
+            if engine.priority is not None and name not in without
+        }  # fmt: skip
+    else:
+        engines = {spec.engine: registry.engine(spec.engine)}
+    objections = {name: engine.objection(spec, traits) for name, engine in engines.items()}
+    suitable = {name: each for name, each in objections.items() if not (each and each.fatal)}
+    passed_over = {name: each.reason for name, each in objections.items() if each}
+    if engines and not suitable:
+        raise InputError(f"No engine can carry this job. {' '.join(passed_over.values())}")
+    for name in sorted(suitable, key=lambda name: suitable[name] is not None):
+        try:
+            installation = working_installation(name, env, spec.checkpoint.scratch)
+        except EngineError as error:
+            passed_over[name] = str(error)
+            continue
+        passed_over.pop(name, None)
+        reason = "is the job's choice" if spec.engine == name else "passes its self-test here"
+        why = " ".join([f"{name} {installation.version} {reason}.", *passed_over.values()])
+        objection = suitable[name]
+        means = Means(name, installation, env)
+        return Choice(means, why, objection.reason if objection else None, _caveat(spec, traits))
+    raise NoEngineError(f"No usable engine. {' '.join(passed_over.values())}")
+
+
+def means_to_restore(manifest: Manifest, env: Environment, scratch: str) -> Means:
+    name = manifest.engine
+    try:
+        installation = working_installation(name, env, scratch, saved_by=manifest.engine_version)
+    except EngineError as error:
+        raise UnfitNodeError(str(error)) from error
+    return Means(name, installation, env)
+
+
+def _caveat(spec: JobSpec, traits: Traits) -> str | None:
+    unseen = traits.get("static") or traits.get("go")
+    if not unseen or spec.checkpoint.files:
+        return None
+    return (
+        f"{unseen} does not use the system's C library, so only the files that it has open at "
+        "a checkpoint are rolled back. List its other outputs in checkpoint.files."
+    )

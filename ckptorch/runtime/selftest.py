@@ -1,0 +1,116 @@
+"""Proves that an engine works on this host, by a real save and restore of a tiny job."""
+
+import hashlib
+import os
+import socket
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from ckptorch import durable, native
+from ckptorch.engine import Installation
+from ckptorch.errors import CkptorchError, EngineError
+from ckptorch.processes import boot_id, wait_until
+from ckptorch.record.jobdir import JobDirectory
+from ckptorch.runtime.environment import Environment
+from ckptorch.runtime.execution import Execution, Means, execute
+from ckptorch.runtime.manifest import read_manifest
+from ckptorch.spec.model import CheckpointPolicy, JobSpec
+
+FORMAT = 1
+_PATIENCE_S = 30.0
+_PROGRAM = "echo before; until [ -e go ]; do sleep 0.05; done; echo after; exit 7"
+_EXPECTED = (7, b"before\nafter\n")
+
+# What decides whether namespaces can be had, besides the kernel itself.
+_SETTINGS = (
+    "/proc/self/uid_map",
+    "/proc/self/attr/current",
+    "/proc/sys/user/max_user_namespaces",
+    "/proc/sys/kernel/unprivileged_userns_clone",
+    "/proc/sys/kernel/apparmor_restrict_unprivileged_userns",
+)
+
+
+class _Passed(Struct):
+    circumstances: dict[str, Installation] = {}
+
+
+def first_working(
+    engine: str, candidates: list[Installation], env: Environment, scratch: str, *, fresh: bool
+) -> Installation:
+    """The first candidate that passes. That is remembered until something about the host changes,
+    or a `fresh` test is asked for. Raises `EngineError` with the failures if none passes."""
+    cache, key = _cache_file(), _circumstances(candidates, scratch)
+    passed = _Passed()
+    with suppress(OSError, CkptorchError):
+        passed = durable.decode(cache.read_bytes(), _Passed, FORMAT, cache)
+    known = passed.circumstances.pop(key, None)
+    if known and not fresh:
+        return known
+    failures = []
+    try:
+        for installation in candidates:
+            try:
+                _test(Means(engine, installation, env), scratch)
+            except (CkptorchError, OSError) as error:
+                failures.append(f"{installation.path} fails its self-test: {error}")
+            else:
+                passed.circumstances[key] = installation
+                return installation
+        raise EngineError("; ".join(failures))
+    finally:
+        with suppress(OSError):
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            recent = dict(list(passed.circumstances.items())[-20:])
+            durable.write_atomically(cache, durable.encode(_Passed(recent), FORMAT))
+
+
+def _test(means: Means, scratch: str) -> None:
+    with tempfile.TemporaryDirectory(prefix="ckptorch-", dir=scratch) as workdir:
+        policy = CheckpointPolicy(scratch=scratch)
+        spec = JobSpec("self-test", ("/bin/sh", "-c", _PROGRAM), workdir, checkpoint=policy)
+        job = JobDirectory.create(Path(workdir, "job"), spec)
+
+        def has_spoken() -> bool:
+            return job.stdout.exists() and job.stdout.stat().st_size > 0
+
+        with execute(job, means) as execution:
+            execution.start()
+            wait_until(lambda: has_spoken() or execution.poll() is not None, _PATIENCE_S)
+            _save(execution)
+            manifest = read_manifest(execution.store, 1)
+        Path(workdir, "go").touch()
+        with execute(job, means, manifest) as execution:
+            execution.restore()
+            wait_until(lambda: execution.poll() is not None, _PATIENCE_S)
+            if (outcome := (execution.poll(), job.stdout.read_bytes())) != _EXPECTED:
+                raise EngineError(f"the restored program gave {outcome}, not {_EXPECTED}")
+
+
+def _save(execution: Execution) -> None:
+    # As in a real job: a dump can fail when it meets a process that is just exiting.
+    for _ in range(2):
+        with suppress(EngineError):
+            execution.save(1, stay_frozen=lambda: True, timeout=_PATIENCE_S)
+            return
+    execution.save(1, stay_frozen=lambda: True, timeout=_PATIENCE_S)
+
+
+def _cache_file() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "ckptorch", f"self-test-{socket.gethostname()}.json")
+
+
+def _circumstances(candidates: list[Installation], scratch: str) -> str:
+    facts: list[object] = [boot_id(), os.geteuid(), scratch, candidates]
+    for file in (str(native.TRACKER), *(candidate.path for candidate in candidates)):
+        facts.append(os.stat(file).st_mtime_ns)
+    for setting in _SETTINGS:
+        with suppress(OSError):
+            facts.append(Path(setting).read_bytes())
+    status = Path("/proc/self/status").read_bytes().splitlines()
+    facts += [line for line in status if line.startswith((b"Seccomp", b"CapEff"))]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]

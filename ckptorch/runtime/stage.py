@@ -1,0 +1,112 @@
+"""The `Stage` that engines are given: a container, a scratch directory and a way to launch."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from ckptorch import native
+from ckptorch.engine import Installation
+from ckptorch.record.jobdir import JobDirectory
+from ckptorch.runtime.environment import Environment, argv_of
+from ckptorch.runtime.scratch import MARKER, Scratch
+from ckptorch.sandbox.container import Container
+from ckptorch.sandbox.init import LAST_PID
+
+
+class JobStage:
+    def __init__(
+        self,
+        job: JobDirectory,
+        installation: Installation,
+        environment: Environment,
+        scratch: Scratch,
+        container: Container,
+    ) -> None:
+        self.spec = job.spec
+        self.installation = installation
+        self.container = container
+        self.env = {**environment.variables, MARKER: str(scratch.path)}
+        self.workspace = scratch.engine
+        self.image = scratch.image
+        self.launch_log = scratch.engine / "launch.log"
+        self._job = job
+        self._environment = environment
+        self._scratch = scratch
+        self._roots: list[psutil.Process] = []
+
+    def provide(self, library: Path) -> Path:
+        copy = self._scratch.lib / library.name
+        if not copy.exists():
+            shutil.copyfile(library, copy)
+            copy.chmod(0o700)
+        return copy
+
+    def launch(
+        self,
+        *,
+        command: str | Sequence[str] | None = None,
+        prefix: Sequence[str | Path] = (),
+        preload: Sequence[Path] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> int:
+        job, view = self._job, self._job.view()
+        moved = view.workdir != job.location().workdir
+        workdir = view.workdir if moved and self.container.has_namespaces else self.spec.workdir
+        directory = Path(view.directory if self.container.has_namespaces else job.path)
+        libraries = [self.provide(native.TRACKER), *preload, self.env.get("LD_PRELOAD")]
+        variables = {
+            **self.env,
+            "PWD": workdir,
+            "TMPDIR": self.spec.env.get("TMPDIR", str(self._scratch.tmp)),
+            "LD_PRELOAD": ":".join(str(library) for library in libraries if library),
+            **(env or {}),
+        }
+        stdio: list[str | Path] = [
+            job.stdin or os.devnull,
+            directory / job.stdout.name,
+            directory / job.stderr.name,
+        ]
+        launcher: list[str | Path] = [
+            self.provide(native.LAUNCHER),
+            self._scratch.exit_report,
+            *stdio,
+        ]
+        self._scratch.exit_report.unlink(missing_ok=True)
+        if self.container.has_namespaces:
+            self._skip_low_pids()
+        return self.container.spawn(
+            [*prefix, *launcher, *argv_of(command or self.spec.command)],
+            env=variables,
+            cwd=workdir,
+            log=self.launch_log,
+            limits=self._environment.limits,
+            umask=self._environment.umask,
+        )
+
+    def is_running(self) -> bool:
+        # Looking for it reads all of /proc, so do that only when the one we know is gone.
+        if not any(map(_is_alive, self._roots)):
+            self._roots = list(filter(_is_alive, self.container.roots()))
+        return bool(self._roots)
+
+    def exit_status(self) -> int | None:
+        try:
+            return int(os.readlink(self._scratch.exit_report))
+        except FileNotFoundError:
+            return None
+
+    def _skip_low_pids(self) -> None:
+        # A restore needs the low ones for its helpers. Starting each job elsewhere keeps apart
+        # those that name files in a shared folder after their pid.
+        if os.path.exists(LAST_PID):
+            self.container.set_last_pid(1000 + int(self._job.id, 16) % 20000)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,50 @@
+"""Builds the C parts. They run inside jobs, so they are plain programs and libraries that do not
+link against Python, and one wheel serves every Python version."""
+
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+PROGRAMS = {"ckptorch.native.launcher": "ckptorch/native/launcher.c"}
+LIBRARIES = {
+    "ckptorch.native.libtracker": "ckptorch/native/tracker.c",
+    "ckptorch_criu.libshm": "backends/ckptorch_criu/shm.c",
+    "ckptorch_dmtcp.libattributes": "backends/ckptorch_dmtcp/attributes.c",
+    "ckptorch_dmtcp.libcompat": "backends/ckptorch_dmtcp/compat.c",
+    "ckptorch_dmtcp.libguard": "backends/ckptorch_dmtcp/guard.c",
+    "ckptorch_dmtcp.libstream": "backends/ckptorch_dmtcp/stream.c",
+    "ckptorch_dmtcp.libzombies": "backends/ckptorch_dmtcp/zombies.c",
+}
+HEADER = "ckptorch/native/interpose.h"
+# Fortified and large-file headers would rename the very functions that the libraries define.
+FLAGS = ["-O2", "-g0", "-Wall", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-U_FILE_OFFSET_BITS"]
+
+
+class BuildPlainC(build_ext):
+    def get_ext_filename(self, fullname):
+        path = Path(*fullname.split("."))
+        return f"{path}.so" if path.name.startswith("lib") else str(path)
+
+    def build_extension(self, ext):
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        kind = [] if ext.name in PROGRAMS else ["-shared", "-fPIC", "-ldl", "-pthread"]
+        include = f"-I{Path(HEADER).parent}"
+        compiler = self.compiler.linker_exe
+        self.compiler.spawn([*compiler, *FLAGS, include, *ext.sources, *kind, "-o", str(target)])
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self):
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[
+        Extension(name, [source], depends=[HEADER])
+        for name, source in (PROGRAMS | LIBRARIES).items()
+    ],
+    cmdclass={"build_ext": BuildPlainC, "bdist_wheel": AnyPythonWheel},
+)
