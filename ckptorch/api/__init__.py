@@ -1,0 +1,1 @@
+"""What people do with jobs. The public part is what `ckptorch` itself exports."""

@@ -1,0 +1,155 @@
+"""From a job's description to a job: in a scheduler's queue, or here in the foreground."""
+
+import os
+import shlex
+import stat
+from collections.abc import Callable
+from pathlib import Path
+
+from ckptorch import registry
+from ckptorch.api import queueing
+from ckptorch.api.job import Job, discard
+from ckptorch.api.status import Status
+from ckptorch.errors import InputError
+from ckptorch.record import index
+from ckptorch.record.jobdir import JobDirectory
+from ckptorch.record.journal import Journal, log
+from ckptorch.record.lease import STALE_S, Lease
+from ckptorch.record.state import State
+from ckptorch.runtime import environment, program, selection
+from ckptorch.scheduler import Allocation
+from ckptorch.spec.model import JobSpec
+from ckptorch.submission import choose_scheduler, submission
+from ckptorch.supervisor.allocation import supervise
+
+
+def submit_job(spec: JobSpec, base: Path, *, check_engine: bool = True) -> Job:
+    """`base` is the folder of the job file. A job that exists goes on from its last checkpoint."""
+    scheduler = choose_scheduler(spec)
+    job, is_new = _open(spec, base, check_engine=check_engine)
+    with Lease(job.path, "control"):
+        journal = job.journal()
+        if journal.state.exit_code is not None:
+            raise InputError(_already_ended(job, journal.state))
+        queueing.refuse_if_queued(job, journal.state)
+        job.update(spec)
+        try:
+            queueing.enqueue(job, journal, scheduler)
+        except BaseException:
+            if is_new:
+                discard(job)
+            raise
+    return Job(job.path)
+
+
+def describe_submission(spec: JobSpec, base: Path) -> str:
+    scheduler = choose_scheduler(spec)
+    request = submission(spec, index.home(base) / spec.name, scheduler, State(ticket="TICKET"))
+    return registry.scheduler(scheduler).describe(request)
+
+
+def run_job(spec: JobSpec, base: Path, on_admission: Callable[[JobDirectory], None]) -> Status:
+    """One allocation, here. Needs the main thread."""
+    scheduler, allocation = _enclosing_allocation(spec)
+    job, _ = _open(spec, base, stdin=_redirected_stdin())
+    before = job.journal().state
+    requeued = allocation is not None and allocation.id == before.scheduler_id
+
+    def admit(journal: Journal) -> bool:
+        state = journal.state
+        if state.exit_code is not None:
+            log.info("%s", _already_ended(job, state))
+            return False
+        if not (requeued and state.ticket):
+            if not requeued:
+                queueing.refuse_if_queued(job, state)
+            queueing.issue_ticket(job, journal, scheduler)
+        job.update(spec)
+        on_admission(job)
+        return True
+
+    wait_s = 1.5 * STALE_S if requeued else 0
+    supervise(job, spec.walltime_s, allocation, admit, lease_wait_s=wait_s)
+    return Job(job.path).status()
+
+
+def _enclosing_allocation(spec: JobSpec) -> tuple[str | None, Allocation | None]:
+    if spec.scheduler == "auto":
+        candidates = registry.schedulers()
+    else:
+        candidates = {spec.scheduler: registry.scheduler(spec.scheduler)}
+    for name, scheduler in candidates.items():
+        if allocation := scheduler.enclosing_allocation(spec):
+            return name, allocation
+    return None, None
+
+
+def _open(
+    spec: JobSpec, base: Path, *, check_engine: bool = True, stdin: str | None = None
+) -> tuple[JobDirectory, bool]:
+    path = index.home(base) / spec.name
+    is_new = not JobDirectory.exists_at(path)
+    if is_new:
+        _check_beforehand(spec, check_engine)
+        job = JobDirectory.create(path, spec, stdin)
+    else:
+        job = JobDirectory(path)
+        if _check_is_same_job(job, spec):
+            _check_beforehand(spec, check_engine)
+    index.remember(job.path)
+    return job, is_new
+
+
+def _check_beforehand(spec: JobSpec, check_engine: bool) -> None:
+    if spec.engine != "auto":
+        registry.engine(spec.engine)
+    if spec.setup:
+        return  # It may provide the command or the engine, and runs only in allocations.
+    env = environment.prepare(spec)
+    program.check_runnable(spec, env.variables)
+    if check_engine:
+        try:
+            selection.choose(spec, env)
+        except selection.NoEngineError as error:
+            raise InputError(str(error)) from error
+
+
+def _check_is_same_job(job: JobDirectory, spec: JobSpec) -> bool:
+    """Refuse changes that the saved processes would not follow. True if nothing is saved yet."""
+    state, old = job.journal().state, job.spec
+    if not state.has_saved_work and not state.allocations:
+        return True
+    changes = {
+        "command": old.command != spec.command,
+        "workdir": os.path.isdir(old.workdir) and not os.path.samefile(old.workdir, spec.workdir),
+    }
+    if state.has_saved_work:
+        changes |= {
+            "env": old.env != spec.env,
+            "engine": spec.engine not in ("auto", state.engine),
+            "checkpoint.dir": old.checkpoint.dir != spec.checkpoint.dir,
+            "checkpoint.scratch": old.checkpoint.scratch != spec.checkpoint.scratch,
+        }
+    if changed := [key for key, differs in changes.items() if differs]:
+        raise InputError(
+            f"A job named {job.name!r} exists in {job.path.parent}, with another {changed[0]}. "
+            f"Give this one another name, or remove that one: ckptorch rm {shlex.quote(job.name)}"
+        )
+    return not state.has_saved_work and state.exit_code is None
+
+
+def _already_ended(job: JobDirectory, state: State) -> str:
+    how = "completed" if state.exit_code == 0 else f"ended with status {state.exit_code}"
+    return (
+        f"Job {job.name!r} has already {how}. To start it anew, first: "
+        f"ckptorch rm {shlex.quote(job.name)}"
+    )
+
+
+def _redirected_stdin() -> str | None:
+    """The file in `ckptorch run -- program < file`. A pipe or terminal cannot be saved."""
+    try:
+        path = os.readlink("/proc/self/fd/0")
+        return path if stat.S_ISREG(os.stat(path).st_mode) else None
+    except OSError:
+        return None

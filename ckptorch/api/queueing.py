@@ -1,0 +1,45 @@
+"""Handing a job to a scheduler and taking it back. The caller holds the job's lease."""
+
+import os
+from contextlib import suppress
+
+from ckptorch import registry
+from ckptorch.errors import InputError, SchedulerError
+from ckptorch.record import events as e
+from ckptorch.record.jobdir import JobDirectory
+from ckptorch.record.journal import Journal
+from ckptorch.record.state import State
+from ckptorch.submission import submission_for
+
+
+def issue_ticket(job: JobDirectory, journal: Journal, scheduler: str | None) -> None:
+    """From now on, allocations that were asked for earlier run nothing."""
+    job.requests.withdraw(*job.requests.pending())
+    journal.record(e.Submitted(scheduler, os.urandom(6).hex()))
+
+
+def enqueue(job: JobDirectory, journal: Journal, scheduler: str) -> None:
+    issue_ticket(job, journal, scheduler)
+    try:
+        scheduler_id = registry.scheduler(scheduler).submit(submission_for(job, journal.state))
+    except BaseException as error:
+        journal.record(e.Ended("paused", f"It was not submitted. {error}".strip()))
+        raise
+    journal.record(e.Queued(scheduler_id))
+
+
+def dequeue(state: State) -> None:
+    # If the scheduler cannot be reached, the allocation will find its ticket void.
+    with suppress(SchedulerError):
+        if state.ticket and state.scheduler and state.scheduler_id:
+            registry.scheduler(state.scheduler).cancel(state.scheduler_id)
+
+
+def refuse_if_queued(job: JobDirectory, state: State) -> None:
+    if state.phase in ("queued", "running") and state.scheduler and state.scheduler_id:
+        found = registry.scheduler(state.scheduler).query([state.scheduler_id])
+        if found.get(state.scheduler_id) in ("queued", "running"):
+            raise InputError(
+                f"Job {job.name!r} is already in the queue of {state.scheduler}, as "
+                f"{state.scheduler_id}. Pause or cancel it first."
+            )

@@ -1,0 +1,74 @@
+"""One allocation from end to end: take the job, carry it, record the outcome, ask for more."""
+
+import socket
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ckptorch.errors import CkptorchError, OwnedError, SchedulerError
+from ckptorch.record import events as e
+from ckptorch.record.jobdir import JobDirectory
+from ckptorch.record.journal import Journal
+from ckptorch.record.lease import Lease, LeaseLostError
+from ckptorch.record.state import State
+from ckptorch.scheduler import Allocation
+from ckptorch.submission import submission_for
+from ckptorch.supervisor import lifecycle
+from ckptorch.supervisor.attempts import Attempts
+from ckptorch.supervisor.lookout import Lookout
+from ckptorch.supervisor.saving import explain
+
+
+def supervise(
+    job: JobDirectory,
+    walltime_s: float | None,
+    allocation: Allocation | None,
+    admit: Callable[[Journal], bool],
+    *,
+    lease_wait_s: float = 0.0,
+) -> State:
+    """`admit` is called once this process owns the job, and says whether it is to run."""
+    lookout = Lookout(allocation, job.requests, walltime_s)
+    with lookout.watching(), Lease(job.path, "allocation", lease_wait_s) as lease:
+        journal = job.journal()
+        if not admit(journal):
+            return journal.state
+        journal.reserve_room()
+        ended = lifecycle.no_progress(journal.state, job.spec)
+        if not ended:
+            journal.record(e.Began(socket.gethostname(), allocation.id if allocation else None))
+            ended = _carry(job, journal, lease, lookout, allocation)
+        lease.check()
+        journal.record(replace(ended, at=time.time(), used_s=time.monotonic() - lookout.began))
+        if ended.phase == "queued" and allocation:
+            _requeue(job, journal, allocation)
+        return journal.state
+
+
+def _carry(
+    job: JobDirectory,
+    journal: Journal,
+    lease: Lease,
+    lookout: Lookout,
+    allocation: Allocation | None,
+) -> e.Ended:
+    try:
+        return Attempts(job, journal, lease, lookout, allocation).run()
+    except LeaseLostError:
+        raise
+    except OwnedError as error:
+        return e.Ended("paused", str(error))
+    except (CkptorchError, OSError) as error:
+        return e.Ended("failed", explain(error))
+
+
+def _requeue(job: JobDirectory, journal: Journal, allocation: Allocation) -> None:
+    try:
+        scheduler_id = allocation.requeue(submission_for(job, journal.state))
+    except SchedulerError as error:
+        reason = f"Saved, but not requeued: {error} `ckptorch resume` goes on from here."
+        journal.record(e.Ended("paused", reason, keeps_ticket=True))
+    else:
+        if scheduler_id != journal.state.scheduler_id:
+            journal.record(e.Queued(scheduler_id))

@@ -1,0 +1,208 @@
+"""Keeps a job going within one allocation: start or restore, and again after each setback."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptorch.errors import CkptorchError, DamagedError, EngineError, UnfitNodeError
+from ckptorch.processes import describe_status
+from ckptorch.record import events as e
+from ckptorch.record.jobdir import JobDirectory
+from ckptorch.record.journal import Journal
+from ckptorch.record.lease import Lease
+from ckptorch.runtime import environment, selection
+from ckptorch.runtime.execution import Execution, execute
+from ckptorch.runtime.manifest import read_manifest
+from ckptorch.scheduler import Allocation
+from ckptorch.store import Store
+from ckptorch.supervisor import lifecycle
+from ckptorch.supervisor.lifecycle import Restore, Start
+from ckptorch.supervisor.lookout import Lookout
+from ckptorch.supervisor.saving import adopt_unrecorded
+from ckptorch.supervisor.watch import Exited, Stopped, Unsavable, Watch
+
+# Schedulers signal a job's processes before its supervisor, so an end may be news of an eviction.
+_SIGNAL_LAG_S = 0.2
+
+
+class Attempts:
+    def __init__(
+        self,
+        job: JobDirectory,
+        journal: Journal,
+        lease: Lease,
+        lookout: Lookout,
+        allocation: Allocation | None,
+    ) -> None:
+        self._job = job
+        self._spec = job.spec
+        self._journal = journal
+        self._state = journal.state
+        self._lease = lease
+        self._lookout = lookout
+        self._allocation = allocation
+        self._store = Store(job.checkpoints)
+        self._env = environment.prepare(self._spec)
+        self._trouble = "they are all gone"
+
+    def run(self) -> e.Ended:
+        adopt_unrecorded(self._store, self._journal)
+        ended = None
+        while not ended:
+            attempt = lifecycle.next_attempt(self._state, self._spec, self._trouble)
+            if isinstance(attempt, e.Ended):
+                ended = attempt if not self._switch_engine(self._trouble) else None
+            elif stop := self._lookout.stop():
+                ended = self._after_stop(Stopped(stop, None))
+            else:
+                ended = self._try(attempt)
+        return ended
+
+    def _try(self, attempt: Start | Restore) -> e.Ended | None:
+        """None if there is to be another attempt."""
+        number = attempt.number if isinstance(attempt, Restore) else None
+        try:
+            outcome = self._restore(number) if number else self._start()
+        except UnfitNodeError as error:
+            self._journal.record(e.Setback("unfit", str(error)))
+            requeues = self._allocation is not None
+            return lifecycle.after_unfit_node(
+                self._state, self._spec, str(error), can_requeue=requeues
+            )
+        except DamagedError as error:
+            if not number:
+                raise
+            self._note_setback("damage", str(error), number)
+            return None
+        except EngineError as error:
+            return self._after_loss("restore", error, number)
+        match outcome:
+            case Stopped():
+                return self._after_stop(outcome)
+            case Unsavable():
+                self._journal.record(e.Abandoned(self._state.engine or "", outcome.reason))
+                return self._unless_out_of_time()
+            case Exited():
+                return self._unless_stopping(outcome.status) or self._after_exit(outcome, number)
+            case EngineError():
+                return self._after_loss("crash", outcome, lifecycle.fallback_point(self._state))
+
+    def _start(self) -> Exited | Stopped | Unsavable | EngineError:
+        choice = selection.choose(self._spec, self._env, self._state.abandoned_engines)
+        self._journal.record(e.Started(choice.means.engine, choice.why))
+        for warning in filter(None, (choice.objection, choice.caveat)):
+            self._journal.warn(warning)
+        with execute(self._job, choice.means, warn=self._journal.warn) as execution:
+            self._note_aside(execution.start())
+            return self._watch(execution)
+
+    def _restore(self, number: int) -> Exited | Stopped | Unsavable | EngineError:
+        began = time.monotonic()
+        manifest = read_manifest(self._store, number)
+        means = selection.means_to_restore(manifest, self._env, self._spec.checkpoint.scratch)
+        undisturbed = self._state.undisturbed == number
+        with execute(self._job, means, manifest, self._journal.warn) as execution:
+            self._journal.record(e.Restoring(number))
+            self._note_aside(execution.restore(undisturbed=undisturbed))
+            self._journal.record(e.Restored(number, time.monotonic() - began))
+            return self._watch(execution)
+
+    def _watch(self, execution: Execution) -> Exited | Stopped | Unsavable | EngineError:
+        """An error is returned, to tell a job that was lost from one that never came back."""
+        try:
+            return Watch(
+                self._job,
+                self._journal,
+                self._lease,
+                self._lookout,
+                execution,
+                jitter_s=self._allocation.jitter_s if self._allocation else 0.0,
+                has_alternative=self._has_alternative,
+            ).run()
+        except EngineError as error:
+            return error
+
+    def _after_exit(self, exited: Exited, restored: int | None) -> e.Ended | None:
+        description = describe_status(exited.status)
+        point = lifecycle.fallback_point(self._state)
+        if lifecycle.is_crash(exited.status, restored=bool(restored), saved=bool(point)):
+            self._note_setback("crash", f"it {description}", point)
+            if not lifecycle.keeps_crashing(self._state, self._spec):
+                return self._unless_out_of_time()
+            if self._switch_engine(self._trouble):
+                return None
+            description += ", again after every restore"
+        return lifecycle.after_exit(exited.status, description)
+
+    def _after_loss(
+        self, kind: e.SetbackKind, error: Exception, number: int | None
+    ) -> e.Ended | None:
+        if ended := self._unless_stopping():
+            return ended
+        self._note_setback(kind, str(error), number)
+        if self._state.crashes >= lifecycle.crash_budget(self._spec):
+            return e.Ended("failed", f"The job was lost again and again: {error}")
+        return None
+
+    def _note_setback(self, kind: e.SetbackKind, reason: str, number: int | None) -> None:
+        self._trouble = reason
+        setback = e.Setback(kind, reason, number)
+        self._journal.record(setback)
+        if condemned := lifecycle.after_setback(self._state, self._spec, setback):
+            self._journal.record(condemned)
+
+    def _after_stop(self, stopped: Stopped) -> e.Ended:
+        ended = lifecycle.after_stop(
+            self._state,
+            self._spec,
+            self._lookout.stop() or stopped.stop,
+            used_s=time.monotonic() - self._lookout.began,
+            can_requeue=self._allocation is not None,
+        )
+        if stopped.error:
+            failure = f"The last checkpoint failed: {stopped.error}"
+            if stopped.stop == "deadline" and not self._state.has_saved_work:
+                return e.Ended("failed", failure)  # Another allocation would only end the same way.
+            ended = replace(ended, reason=f"{ended.reason or ''} {failure}".strip())
+        return replace(ended, stopped_at=stopped.number)
+
+    def _unless_stopping(self, status: int | None = None) -> e.Ended | None:
+        """An end that the scheduler caused is no verdict on the job, even if its status is 0."""
+        if status != 0:
+            self._lookout.nap(_SIGNAL_LAG_S)
+        self._lookout.ask()
+        stop = self._lookout.stop()
+        # Ctrl-C and a plain kill reach only the supervisor, but `kill -1` or a shutdown reach all.
+        killed = stop == "interrupted" and (status is None or status < 0 or status > 128)
+        if stop and (killed or stop in ("evicted", "descheduled")):
+            return self._after_stop(Stopped(stop, None))
+        return None
+
+    def _unless_out_of_time(self) -> e.Ended | None:
+        deadline = self._lookout.deadline
+        if deadline and time.monotonic() > deadline and self._allocation:
+            return self._after_stop(Stopped("deadline", None))
+        return None
+
+    def _has_alternative(self, run_s: float) -> bool:
+        if lifecycle.may_switch_engine(self._state, self._spec, run_s):
+            tried = [*self._state.abandoned_engines, self._state.engine or ""]
+            with suppress(CkptorchError):
+                return not selection.choose(self._spec, self._env, tried).objection
+        return False
+
+    def _switch_engine(self, reason: str) -> bool:
+        """After every restore has failed. Damage is not the engine's fault."""
+        kept = self._state.checkpoints.values()
+        run_s = max((each.saved.run_s for each in kept), default=0.0)
+        if not all(each.failures for each in kept) or not self._has_alternative(run_s):
+            return False
+        self._journal.record(e.Abandoned(self._state.engine or "", reason))
+        return True
+
+    def _note_aside(self, aside: Path | None) -> None:
+        if aside:
+            message = f"files were rolled back; what that removed is kept in {aside}"
+            self._journal.record(e.Notice(message, warning=False))

@@ -1,0 +1,98 @@
+"""Watches for reasons to stop: signals, requests, and what the scheduler says."""
+
+import queue
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ckptorch.record.requests import Requests
+from ckptorch.scheduler import Allocation
+from ckptorch.supervisor.lifecycle import Stop
+
+WARNING = signal.SIGUSR1
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Lookout:
+    """Times are on the monotonic clock."""
+
+    def __init__(
+        self, allocation: Allocation | None, requests: Requests, walltime_s: float | None
+    ) -> None:
+        self.began = time.monotonic()
+        self._allocation = allocation
+        self._requests = requests
+        self._own_deadline = walltime_s and self.began + walltime_s
+        self._announced_deadline: float | None = None
+        self._ending: Stop | None = None
+        self._signals: set[int] = set()
+        self._explained: set[int] = set()
+        # Unlike a lock or an event, this may be used from a signal handler.
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    @property
+    def deadline(self) -> float | None:
+        return min(filter(None, (self._own_deadline, self._announced_deadline)), default=None)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Handlers only take note, so no signal cuts a save short, however often it comes."""
+        previous: dict[int, Any] = {
+            number: signal.signal(number, self._note)
+            for number in (WARNING, *_INTERRUPTS)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # nohup
+        }
+        done = threading.Event()
+        if self._allocation:
+            threading.Thread(target=self._poll, args=(done, self.ask()), daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def nap(self, seconds: float) -> None:
+        try:
+            self._wakeups.get(timeout=max(seconds, 0))
+        except queue.Empty:
+            return
+
+    def ask(self) -> float:
+        """Ask the scheduler now. Returns how long to wait before asking again."""
+        if not self._allocation:
+            return 0.0
+        asked = time.monotonic()
+        outlook = self._allocation.outlook()
+        if outlook.remaining_s is not None:
+            self._announced_deadline = asked + outlook.remaining_s
+        if outlook.ending:
+            self._ending = "descheduled" if outlook.ending == "cancelled" else "evicted"
+        return outlook.next_poll_s
+
+    def stop(self) -> Stop | None:
+        """The weightiest reason to stop, if there is one. The deadline is the caller's to keep."""
+        if (signals := set(self._signals)) != self._explained:
+            self.ask()  # A scheduler sends the same signals for different reasons.
+            self._explained = signals
+        kinds = {request.kind for request in self._requests.pending()}
+        if "cancel" in kinds:
+            return "cancel"
+        if "pause" in kinds:
+            return "pause"
+        if self._ending:
+            return self._ending
+        if signals - {WARNING}:
+            return "interrupted"
+        return "deadline" if signals else None
+
+    def _note(self, number: int, _frame: object) -> None:
+        self._signals.add(number)
+        self._wakeups.put(None)
+
+    def _poll(self, done: threading.Event, pause_s: float) -> None:
+        while not done.wait(pause_s):
+            pause_s = self.ask()
