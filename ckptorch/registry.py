@@ -1,6 +1,7 @@
 """Finds engines and schedulers through entry points. Each is imported only when asked for."""
 
 import functools
+from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
@@ -23,14 +24,23 @@ def scheduler(name: str) -> "Scheduler":
 
 def engines() -> "dict[str, Engine]":
     """Every engine, the highest priority first."""
-    found = {name: engine(name) for name in _entry_points("engine")}
+    found = _load_all("engine")
     return dict(sorted(found.items(), key=lambda item: -(item[1].priority or 0)))
 
 
 def schedulers() -> "dict[str, Scheduler]":
     """Every scheduler, the highest priority first."""
-    found = {name: scheduler(name) for name in _entry_points("scheduler")}
+    found = _load_all("scheduler")
     return dict(sorted(found.items(), key=lambda item: -item[1].priority))
+
+
+def _load_all(kind: str) -> dict[str, Any]:
+    """A broken third-party backend troubles only the jobs that name it."""
+    found = {}
+    for name in _entry_points(kind):
+        with suppress(InputError):
+            found[name] = _load(kind, name)
+    return found
 
 
 @functools.cache
@@ -44,4 +54,7 @@ def _load(kind: str, name: str) -> Any:
     known = _entry_points(kind)
     if name not in known:
         raise InputError(f"There is no {kind} {name!r}. Choose auto, {', '.join(known)}.")
-    return known[name].load()()
+    try:
+        return known[name].load()()
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"The {kind} {name!r} cannot be loaded: {error}. Reinstall it.") from error
