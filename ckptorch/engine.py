@@ -10,9 +10,12 @@ from msgspec import Struct
 from ckptorch.sandbox.container import Container
 from ckptorch.spec.model import JobSpec
 
-Trait = Literal["static", "go", "setuid", "pytorch"]
+Trait = Literal["static", "go", "setuid", "pytorch", "gpu"]
 Traits = Mapping[Trait, str]
-"""What a look at the command found, each with the file that shows it."""
+"""What a look at the job found, each with the file or setting that shows it."""
+
+Readiness = Literal["unready", "ready", "saved"]
+"""`unready` puts off every save that can wait. `saved` asks for a checkpoint at once."""
 
 
 class Installation(Struct, frozen=True):
@@ -64,6 +67,14 @@ class Stage(Protocol):
     def image(self) -> Path:
         """Like `workspace`. Holds the image during `Session.restore`, and is otherwise empty."""
 
+    @property
+    def state_dir(self) -> Path:
+        """In the job's directory, for the engine to create. Unless the engine images processes,
+        all that is in it is saved and rolled back with the job's files, and outlives the job."""
+
+    def warn(self, message: str) -> None:
+        """Tell the user, in the job's log and status."""
+
     def provide(self, library: Path) -> Path:
         """A copy of `library` that is saved with the job, and so outlives an upgrade."""
 
@@ -106,6 +117,21 @@ class Session(Protocol):
 
     def poll(self) -> int | None:
         """As `Stage.exit_status`, but only for the job's real end. Called ten times a second."""
+
+
+@runtime_checkable
+class SelfSaving(Protocol):
+    """A session whose program does the saving, and so has a say in when.
+
+    Its processes may all be gone while the job goes on, so `poll` itself reports a lost job.
+    """
+
+    @property
+    def restart_s(self) -> float:
+        """What a checkpoint costs the job after `thaw`."""
+
+    def proceed(self) -> Readiness:
+        """Called after each `poll` if the job is to run on. Starts a program that a save ended."""
 
 
 class Engine(Protocol):

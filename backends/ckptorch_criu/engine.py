@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Mapping
 
 from ckptorch.engine import Installation, Objection, Session, Stage, Traits
+from ckptorch.runtime import gpu
 from ckptorch.runtime.tools import identify
 from ckptorch.spec.model import JobSpec
 from ckptorch_criu.install import install_criu, installed_criu
@@ -30,6 +31,8 @@ class CriuEngine:
         return _release(version) >= _release(saved_by)
 
     def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
+        if "gpu" in traits:
+            return gpu.objection(traits["gpu"])
         if "setuid" in traits:
             return Objection(
                 f"{traits['setuid']} is setuid, and under criu runs without its privileges.",

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Mapping
 
 from ckptorch.engine import Installation, Objection, Session, Stage, Trait, Traits
+from ckptorch.runtime import gpu
 from ckptorch.runtime.tools import identify
 from ckptorch.spec.model import JobSpec
 from ckptorch_dmtcp.session import DmtcpSession
@@ -33,6 +34,8 @@ class DmtcpEngine:
         return saved_by == version
 
     def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
+        if "gpu" in traits:
+            return gpu.objection(traits["gpu"])
         for trait, flaw in _CANNOT_ENTER.items():
             if trait in traits:
                 return Objection(f"dmtcp cannot save {traits[trait]}, which {flaw}.", fatal=True)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ckptorch.engine import Trait
 from ckptorch.errors import InputError
+from ckptorch.runtime import gpu
 from ckptorch.runtime.environment import shell
 from ckptorch.spec.model import JobSpec
 
@@ -49,7 +50,10 @@ def check_runnable(spec: JobSpec, env: Mapping[str, str]) -> None:
 
 def inspect(spec: JobSpec, env: Mapping[str, str]) -> dict[Trait, str]:
     commands = _split(spec.command) if isinstance(spec.command, str) else [list(spec.command)]
-    return dict(_traits(commands, spec.workdir, env, depth=2))
+    traits = dict(_traits(commands, spec.workdir, env, depth=2))
+    if sign := gpu.granted(spec, env):
+        traits["gpu"] = sign
+    return traits
 
 
 def _traits(

@@ -61,7 +61,8 @@ def choose(spec: JobSpec, env: Environment, without: Collection[str] = ()) -> Ch
     suitable = {name: each for name, each in objections.items() if not (each and each.fatal)}
     passed_over = {name: each.reason for name, each in objections.items() if each}
     if engines and not suitable:
-        raise InputError(f"No engine can carry this job. {' '.join(passed_over.values())}")
+        reasons = " ".join(dict.fromkeys(passed_over.values()))
+        raise InputError(f"No engine can carry this job. {reasons}")
     for name in sorted(suitable, key=lambda name: suitable[name] is not None):
         try:
             installation = working_installation(name, env, spec.checkpoint.scratch)
