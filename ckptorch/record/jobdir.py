@@ -37,6 +37,7 @@ class JobDirectory:
         self.path = path = Path(os.path.abspath(path))
         self.stdout = path / "stdout"
         self.stderr = path / "stderr"
+        self.state = path / "state"
         self.log = path / LOG
         self.requests = Requests(path)
         file = path / "job.json"

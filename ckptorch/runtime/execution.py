@@ -1,5 +1,6 @@
 """A job's processes on this node, from one start or restore until they end."""
 
+import glob
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +11,7 @@ import psutil
 from msgspec.structs import replace
 
 from ckptorch import registry
-from ckptorch.engine import Installation
+from ckptorch.engine import Installation, Readiness, SelfSaving
 from ckptorch.errors import EngineError, UnfitNodeError
 from ckptorch.files.holdings import Holdings
 from ckptorch.files.keeper import FileKeeper
@@ -18,6 +19,7 @@ from ckptorch.files.paths import PathMap, is_within
 from ckptorch.processes import log_tail
 from ckptorch.record.events import Saved
 from ckptorch.record.jobdir import JobDirectory
+from ckptorch.record.pulse import Activity
 from ckptorch.runtime import fitness
 from ckptorch.runtime.environment import Environment
 from ckptorch.runtime.image import StoredImage, empty_directory, unpacked
@@ -43,6 +45,15 @@ class Means:
     environment: Environment
 
 
+@dataclass(frozen=True)
+class Transfer:
+    """A save or a restore that is under way."""
+
+    activity: Activity
+    size: int
+    moved_before: int
+
+
 class Execution:
     """Made by `execute`. Call `start` or `restore` once, then `poll` and `save` at will."""
 
@@ -57,11 +68,13 @@ class Execution:
         self.means = means
         self.origin = origin
         self.frozen = False
+        self.transfer: Transfer | None = None
         self._job = job
         self._engine = registry.engine(means.engine)
         self._needs = origin.needs if origin else None
         self._earlier_run_s = origin.saved.run_s if origin else 0.0
         self._running_since = time.monotonic()
+        self._memory = 0
 
         self.scratch = resources.enter_context(Scratch(scratch_path(job)))
         self.store = Store(job.checkpoints, staging=self.scratch.path)
@@ -75,7 +88,16 @@ class Execution:
             private.append(_SHM)
             places[_SHM] = f"{self._container.root}{_SHM}"
         self._paths = PathMap(places)
-        shares_shm = not self._container.has_namespaces or is_within(view.workdir, _SHM)
+        policy = job.spec.checkpoint
+        shares_shm = any(is_within(path, _SHM) for path in (view.workdir, view.directory))
+        self._state_globs: list[str] = []
+        if self._engine.images_processes:
+            shares_shm |= not self._container.has_namespaces
+        else:
+            # As a glob too, so that a rollback removes what a static program left there.
+            private.append(f"{view.directory}/{job.state.name}")
+            self._state_globs = [glob.escape(f"{now.directory}/{job.state.name}")]
+            policy = replace(policy, files=(*policy.files, *self._state_globs))
         self._files = FileKeeper(
             directory=job.path,
             mailbox=self.scratch.mailbox,
@@ -84,14 +106,22 @@ class Execution:
             workdir=view.workdir,
             private=private,
             exempt=[str(self.scratch.path), *([] if shares_shm else [_SHM])],
-            policy=job.spec.checkpoint,
+            policy=policy,
             warn=warn,
         )
         resources.callback(self._files.close)
         self._stage = JobStage(
-            job, means.installation, means.environment, self.scratch, self._container
+            job, means.installation, means.environment, self.scratch, self._container, warn
         )
         self._session = self._engine.session(self._stage)
+        self._self_saving = self._session if isinstance(self._session, SelfSaving) else None
+
+    @property
+    def restart_s(self) -> float:
+        return self._self_saving.restart_s if self._self_saving else 0.0
+
+    def proceed(self) -> Readiness:
+        return self._self_saving.proceed() if self._self_saving else "ready"
 
     @property
     def run_s(self) -> float:
@@ -106,11 +136,13 @@ class Execution:
         for process in self.processes():
             with suppress(psutil.Error):
                 total += process.memory_info().rss
-        return total
+        self._memory = total or self._memory  # A program that saves itself may have exited.
+        return self._memory
 
     def start(self) -> Path | None:
         """Undo what an earlier start wrote, then start. Returns where that was kept, if any."""
-        aside = self._files.roll_back({})
+        # State that is there before the very first start is the user's, and stays.
+        aside = self._files.roll_back({}, self._state_globs if self._job.stdout.exists() else ())
         self._session.start()
         self._running_since = time.monotonic()
         return aside
@@ -122,9 +154,14 @@ class Execution:
         if origin.needs:
             fitness.check(origin.needs, self._paths)
         spare = self._job.checkpoints.with_name(f"{self._job.checkpoints.name}.unpacked")
-        with unpacked(self.store, origin.image, self.scratch.image, spare):
-            aside = self._files.roll_back(origin.files, origin.globs, undisturbed=undisturbed)
-            self._session.restore(_time_limit(sum(blob.size for blob in origin.image.values())))
+        size = sum(blob.size for blob in origin.image.values())
+        with (
+            self._transferring("restoring", size),
+            unpacked(self.store, origin.image, self.scratch.image, spare),
+        ):
+            globs = [*origin.globs, *self._state_globs]
+            aside = self._files.roll_back(origin.files, globs, undisturbed=undisturbed)
+            self._session.restore(_time_limit(size))
         self._running_since = time.monotonic()
         return aside
 
@@ -134,7 +171,7 @@ class Execution:
         Raises `EngineError` if the job's processes have vanished without one.
         """
         self._files.check()
-        running = self._stage.is_running()
+        running = self._self_saving or self._stage.is_running()
         status = self._session.poll()
         if status is None and not running and not self._stage.is_running():
             details = log_tail(self._stage.launch_log)
@@ -156,7 +193,11 @@ class Execution:
         # Before the freeze as well: DMTCP unmaps shared files while it saves.
         holdings = Holdings()
         holdings.scan(process.pid for process in processes)
-        with self.store.writer() as writer, self._files.new_snapshot() as snapshot:
+        with (
+            self._transferring("saving", memory),
+            self.store.writer() as writer,
+            self._files.new_snapshot() as snapshot,
+        ):
             image, paused, run_s = StoredImage(writer), time.monotonic(), self.run_s
             try:
                 self._session.freeze(image, timeout or _time_limit(memory))
@@ -205,6 +246,14 @@ class Execution:
             self.frozen = False
             self._session.thaw()
             empty_directory(self.scratch.image)
+
+    @contextmanager
+    def _transferring(self, activity: Activity, size: int) -> Iterator[None]:
+        self.transfer = Transfer(activity, size, self.store.moved_bytes)
+        try:
+            yield
+        finally:
+            self.transfer = None
 
     def _contain(self, places: dict[str, str]) -> Container:
         moved = {known: now for known, now in places.items() if known != now}

@@ -46,9 +46,7 @@ def measure(code: Iterable[str], paths: PathMap, earlier: Needs | None) -> Needs
     files = {}
     for path in code:
         with suppress(OSError):  # Compiled on the fly and deleted since, or not readable.
-            files[path] = _identify(
-                paths.outside(path), earlier.code.get(path) if earlier else None
-            )
+            files[path] = identify(paths.outside(path), earlier.code.get(path) if earlier else None)
     return Needs(platform.machine(), tuple(sorted(cpu_features())), files)
 
 
@@ -62,7 +60,7 @@ def check(needs: Needs, paths: PathMap) -> None:
         )
     for path, saved in needs.code.items():
         try:
-            changed = _identify(paths.outside(path), saved).digest != saved.digest
+            changed = identify(paths.outside(path), saved).digest != saved.digest
         except OSError:
             changed = True
         if changed:
@@ -72,7 +70,7 @@ def check(needs: Needs, paths: PathMap) -> None:
             )
 
 
-def _identify(path: str, known: CodeFile | None) -> CodeFile:
+def identify(path: str, known: CodeFile | None) -> CodeFile:
     status = os.stat(path)
     if known and (known.size, known.mtime_ns) == (status.st_size, status.st_mtime_ns):
         return known

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -24,6 +24,7 @@ class JobStage:
         environment: Environment,
         scratch: Scratch,
         container: Container,
+        warn: Callable[[str], None],
     ) -> None:
         self.spec = job.spec
         self.installation = installation
@@ -31,11 +32,16 @@ class JobStage:
         self.env = {**environment.variables, MARKER: str(scratch.path)}
         self.workspace = scratch.engine
         self.image = scratch.image
+        self.state_dir = job.state
         self.launch_log = scratch.engine / "launch.log"
         self._job = job
         self._environment = environment
         self._scratch = scratch
+        self._warn = warn
         self._roots: list[psutil.Process] = []
+
+    def warn(self, message: str) -> None:
+        self._warn(message)
 
     def provide(self, library: Path) -> Path:
         copy = self._scratch.lib / library.name

@@ -24,6 +24,8 @@ _ZEROS = bytes(MAX_CHUNK)
 class Store:
     def __init__(self, directory: Path, *, staging: Path | None = None) -> None:
         """`staging` is a node-local directory. Neither is touched before the first write."""
+        self.moved_bytes = 0
+        """Taken in or written out so far. For progress bars: threads may lose a count."""
         self._directory = directory.absolute()
         self._staging = staging
         self._packs = Packs(self._directory)
@@ -37,7 +39,7 @@ class Store:
 
     def writer(self) -> Writer:
         """Reads every pack's index, so call it before the job is paused."""
-        return Writer(self._packs.reload(), self._staging)
+        return Writer(self._packs.reload(), self._staging, self._count)
 
     def extract(self, blob: Blob, path: Path) -> None:
         """Write the blob to a new private file, with holes for zeros. A failure leaves no file."""
@@ -121,6 +123,10 @@ class Store:
                 data = reader.read(chunk.digest)
                 if not (sparse and _ZEROS.startswith(data)):
                     write_at(fd, data, chunk.offset)
+                self._count(len(data))
+
+    def _count(self, size: int) -> None:
+        self.moved_bytes += size
 
     def _find_lost(self, batch: list[Chunk]) -> list[bytes]:
         with self._packs.reader() as reader:

@@ -3,7 +3,7 @@
 import errno
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -33,10 +33,13 @@ class Stored(msgspec.Struct, frozen=True):
 class Writer:
     """A context manager: leaving it without a commit removes what it wrote."""
 
-    def __init__(self, catalog: Catalog, staging: Path | None) -> None:
+    def __init__(
+        self, catalog: Catalog, staging: Path | None, moved: Callable[[int], None]
+    ) -> None:
         headroom = host.memory_headroom()
         self._directory = catalog.directory
         self._catalog = catalog
+        self._moved = moved
         self._pack = PackWriter(self._directory, dirty_limit(headroom))
         self._staging = Staging(staging, self._directory, headroom)
         self._intake = Intake()
@@ -132,6 +135,7 @@ class Writer:
         except BaseException as error:
             self._failure = error  # Other blobs may already count on the chunk that was claimed.
             raise
+        self._moved(sum(map(len, chunks)))
         return bytes(records)
 
     def _claim(self, digest: bytes, length: int) -> bool:

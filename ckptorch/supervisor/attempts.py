@@ -1,7 +1,8 @@
 """Keeps a job going within one allocation: start or restore, and again after each setback."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,11 +14,11 @@ from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease
 from ckptorch.runtime import environment, selection
-from ckptorch.runtime.execution import Execution, execute
-from ckptorch.runtime.manifest import read_manifest
+from ckptorch.runtime.execution import Execution, Means, execute
+from ckptorch.runtime.manifest import Manifest, read_manifest
 from ckptorch.scheduler import Allocation
 from ckptorch.store import Store
-from ckptorch.supervisor import lifecycle
+from ckptorch.supervisor import lifecycle, vitals
 from ckptorch.supervisor.lifecycle import Restore, Start
 from ckptorch.supervisor.lookout import Lookout
 from ckptorch.supervisor.saving import adopt_unrecorded
@@ -94,7 +95,7 @@ class Attempts:
         self._journal.record(e.Started(choice.means.engine, choice.why))
         for warning in filter(None, (choice.objection, choice.caveat)):
             self._journal.warn(warning)
-        with execute(self._job, choice.means, warn=self._journal.warn) as execution:
+        with self._execute(choice.means, None) as execution:
             self._note_aside(execution.start())
             return self._watch(execution)
 
@@ -103,11 +104,19 @@ class Attempts:
         manifest = read_manifest(self._store, number)
         means = selection.means_to_restore(manifest, self._env, self._spec.checkpoint.scratch)
         undisturbed = self._state.undisturbed == number
-        with execute(self._job, means, manifest, self._journal.warn) as execution:
+        with self._execute(means, manifest) as execution:
             self._journal.record(e.Restoring(number))
             self._note_aside(execution.restore(undisturbed=undisturbed))
             self._journal.record(e.Restored(number, time.monotonic() - began))
             return self._watch(execution)
+
+    @contextmanager
+    def _execute(self, means: Means, origin: Manifest | None) -> Iterator[Execution]:
+        with (
+            execute(self._job, means, origin, self._journal.warn) as execution,
+            vitals.reporting(execution, self._job.path),
+        ):
+            yield execution
 
     def _watch(self, execution: Execution) -> Exited | Stopped | Unsavable | EngineError:
         """An error is returned, to tell a job that was lost from one that never came back."""

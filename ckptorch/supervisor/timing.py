@@ -30,6 +30,7 @@ def plan(
     elapsed_s: float,
     remaining_s: float | None,
     jitter_s: float,
+    restart_s: float = 0.0,
 ) -> Planned:
     if remaining_s is None:
         margin_s, margin_why = None, "no deadline"
@@ -38,7 +39,7 @@ def plan(
     else:
         margin_s, margin_why = policy.margin_s, "set in the job file"
     if policy.every_s == "auto":
-        every_s, every_why = _interval(state, memory_bytes, state.used_s + elapsed_s)
+        every_s, every_why = _interval(state, memory_bytes, state.used_s + elapsed_s, restart_s)
         return Planned(remaining_s, margin_s, margin_why, every_s, every_why)
     fixed_s = None if policy.every_s == "never" else policy.every_s
     return Planned(remaining_s, margin_s, margin_why, fixed_s, "set in the job file")
@@ -86,15 +87,15 @@ def _margin(state: State, memory: int, length_s: float, jitter_s: float) -> tupl
     return max(1.5 * usual_s, generous_s) + jitter_s, why
 
 
-def _interval(state: State, memory: int, exposure_s: float) -> tuple[float, str]:
+def _interval(state: State, memory: int, exposure_s: float, restart_s: float) -> tuple[float, str]:
     if not state.history:
         return _FIRST_SAVE_S, "the first save comes early, to find out whether it can be restored"
-    cost_s = save_cost_s(state, memory)
+    cost_s = save_cost_s(state, memory) + restart_s
     between_s = (exposure_s + _ASSUMED_TIME_BETWEEN_INTERRUPTIONS_S / (1 + state.interruptions)) / (
         1 + state.interruptions
     )
     optimum_s = math.sqrt(2 * cost_s * between_s)
-    why = f"a save takes {format_duration(cost_s)}"
+    why = f"a save{' with its restart' if restart_s else ''} takes {format_duration(cost_s)}"
     if optimum_s < cost_s / _MOST_OVERHEAD:
         return max(cost_s / _MOST_OVERHEAD, _SHORTEST_INTERVAL_S), f"{why}; held to 2% overhead"
     why += (

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ckptorch import registry
 from ckptorch.errors import EngineError
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
@@ -11,8 +12,10 @@ from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease
 from ckptorch.record.requests import Request
 from ckptorch.runtime.execution import Execution
+from ckptorch.runtime.gpu import DeviceWatch
 from ckptorch.supervisor import timing
 from ckptorch.supervisor.health import Revival
+from ckptorch.supervisor.hooks import CheckpointHook
 from ckptorch.supervisor.lifecycle import Stop
 from ckptorch.supervisor.lookout import Lookout
 from ckptorch.supervisor.rehearsal import Rehearsals
@@ -63,6 +66,8 @@ class Watch:
         self._jitter_s = jitter_s
         self._has_alternative = has_alternative
         self._saver = Saver(self._spec, journal, lease, execution)
+        self._hook = CheckpointHook(job)
+        self._devices = DeviceWatch(self._spec, registry.engine(execution.means.engine))
         self._rehearsals = Rehearsals(job, journal, execution)
         self._revival = Revival(execution.processes) if execution.origin else None
         self._running_since = self._last_save = self._reviewed = time.monotonic()
@@ -91,7 +96,9 @@ class Watch:
             self._plan = self._review()
         if stop := self._stop():
             return self._save_and_stop(stop)
-        if self._waiting_requests() or self._is_save_due(now):
+        readiness = self._execution.proceed()
+        wanted = self._waiting_requests() or self._is_save_due(now)
+        if readiness == "saved" or (readiness == "ready" and wanted):
             return self._save_and_go_on()
         if reason := self._rehearsals.poll():
             if self._has_alternative(self._execution.run_s):
@@ -125,6 +132,7 @@ class Watch:
             return None
         if not self._rehearsals.running:
             self._saver.prune()
+        self._hook.start(self._journal.state)
         self._plan = self._review()
         self._rehearsals.consider(number, self._time_left_s())
         return None
@@ -144,6 +152,8 @@ class Watch:
     def _stopped(self, stop: Stop, number: int | None) -> Stopped:
         self._rehearsals.abort()
         self._saver.prune()
+        if number:
+            self._hook.start(self._journal.state)
         error = None if number else self._saver.error
         for request in self._waiting_requests():
             self._journal.record(e.Answered(request.token, number, error))
@@ -179,6 +189,7 @@ class Watch:
 
     def _review(self) -> e.Planned:
         self._lease.check()
+        self._devices.check(self._execution.processes())
         self._reviewed = now = time.monotonic()
         deadline, state = self._lookout.deadline, self._journal.state
         plan = timing.plan(
@@ -188,6 +199,7 @@ class Watch:
             elapsed_s=now - self._lookout.began,
             remaining_s=deadline and deadline - now,
             jitter_s=self._jitter_s,
+            restart_s=self._execution.restart_s,
         )
         if not state.plan or _differs(plan, state.plan):
             self._journal.record(plan)
