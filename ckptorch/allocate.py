@@ -5,27 +5,49 @@ Jobs that wait in a queue name this module, so it keeps its name and arguments a
 
 import logging
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from ckptorch import registry
-from ckptorch.errors import EXIT_UNFINISHED, CkptorchError
+from ckptorch.errors import EXIT_UNFINISHED, CkptorchError, SchedulerError
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal, log
 from ckptorch.record.lease import STALE_S
+from ckptorch.record.state import State
+from ckptorch.scheduler import ALIVE, Allocation, shown_id
 from ckptorch.supervisor.allocation import supervise
+
+
+def _twin(state: State, allocation: Allocation | None) -> str | None:
+    """A request whose reply was lost, and that was sent again, may have been granted twice."""
+    known = state.scheduler_id
+    if allocation and known and state.scheduler and shown_id(known) != shown_id(allocation.id):
+        with suppress(SchedulerError):
+            if registry.scheduler(state.scheduler).query([known]).get(known) in ALIVE:
+                return shown_id(known)
+    return None
 
 
 def main() -> None:
     directory, scheduler, ticket = sys.argv[1:]
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
 
-    def admit(journal: Journal) -> bool:
+    def is_wanted(journal: Journal) -> bool:
         if journal.state.ticket != ticket:
             log.info("nothing to do: the job has ended, or was paused or submitted again")
         return journal.state.ticket == ticket
 
+    def admit(journal: Journal) -> bool:
+        if not is_wanted(journal):
+            return False
+        if twin := _twin(journal.state, allocation):
+            log.info("nothing to do: the job is also in the queue as %s", twin)
+        return not twin
+
     try:
         job = JobDirectory(Path(directory))
+        if not is_wanted(job.journal()):  # Without waiting for whoever has the job now.
+            return
         allocation = registry.scheduler(scheduler).enclosing_allocation(job.spec)
         # The previous allocation may still be packing up, or have died with its node.
         state = supervise(job, job.spec.walltime_s, allocation, admit, lease_wait_s=1.5 * STALE_S)

@@ -1,13 +1,23 @@
 """What the core asks of a scheduler. Backends register under `ckptorch.schedulers`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
-from ckptorch.spec.model import JobSpec
+from ckptorch.spec.model import Array, JobSpec
 
 QueueState = Literal["queued", "running", "cancelled"]
+ALIVE = ("queued", "running")
+Ending = Literal["evicted", "expired", "cancelled"]
+
+MARK = "#"
+"""In a scheduler's id, starts whatever tells the job from a later one that gets the same number."""
+
+
+def shown_id(scheduler_id: str) -> str:
+    """The id as people and the scheduler's own commands know it."""
+    return scheduler_id.partition(MARK)[0]
 
 
 @dataclass(frozen=True)
@@ -35,9 +45,13 @@ class Outlook:
 
     remaining_s: float | None = None
     """Time until the allocation ends; None if it has no limit or the scheduler did not answer."""
-    ending: Literal["evicted", "cancelled"] | None = None
+    ending: Ending | None = None
     """Set once the scheduler has begun to signal the job's processes to end."""
     next_poll_s: float = 60.0
+    notice: bool = False
+    """The job has been chosen for eviction, but its processes have not been signalled yet."""
+    signals_job: bool = False
+    """The `ending` reaches the job's own processes, and not only their supervisor."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +85,19 @@ class Allocation(Protocol):
         """
 
 
+@runtime_checkable
+class Placement(Protocol):
+    """What an `Allocation` may also know."""
+
+    @property
+    def node(self) -> str | None:
+        """The scheduler's name for this host, as `Submission.avoid_hosts` is to give it."""
+
+    @property
+    def task(self) -> int | None:
+        """Its number in an array of the scheduler's."""
+
+
 class Scheduler(Protocol):
     """Built with no arguments."""
 
@@ -98,3 +125,17 @@ class Scheduler(Protocol):
 
     def enclosing_allocation(self, spec: JobSpec) -> Allocation | None:
         """The allocation that this process runs in, be it ckptorch's or the user's own."""
+
+
+@runtime_checkable
+class ArrayScheduler(Protocol):
+    """What a `Scheduler` may also do. Without it, an array's tasks are submitted one by one.
+
+    The tasks share one ticket, and differ only in the `.TASK` that ends their name and directory.
+    """
+
+    def describe_array(self, first: Submission, array: Array) -> str:
+        """What `submit_array` would hand over, for `--dry-run`."""
+
+    def submit_array(self, tasks: Sequence[Submission], array: Array) -> list[str]:
+        """Queue all the tasks or none, and return an id for each."""

@@ -2,14 +2,18 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ckptorch import registry
 from ckptorch.errors import InputError
 from ckptorch.processes import python_command
 from ckptorch.record.jobdir import LOG, JobDirectory
 from ckptorch.record.state import State
 from ckptorch.scheduler import Submission
-from ckptorch.spec.model import JobSpec
+from ckptorch.spec.model import Array, JobSpec
 from ckptorch.supervisor import timing
+
+TASK_VARIABLE = "CKPTORCH_TASK"
 
 
 def choose_scheduler(spec: JobSpec) -> str:
@@ -18,6 +22,16 @@ def choose_scheduler(spec: JobSpec) -> str:
     if reason := registry.scheduler(spec.scheduler).unavailable():
         raise InputError(f"Scheduler {spec.scheduler} cannot be used here: {reason}")
     return spec.scheduler
+
+
+def task_spec(spec: JobSpec, task: int) -> JobSpec:
+    """A task is an ordinary job. Its `array` holds only itself, and how many may run beside it."""
+    return replace(
+        spec,
+        name=f"{spec.name}.{task}",
+        env={**spec.env, TASK_VARIABLE: str(task)},
+        array=Array((task,), spec.array.parallel if spec.array else None),
+    )
 
 
 def submission(spec: JobSpec, directory: Path, scheduler: str, state: State) -> Submission:

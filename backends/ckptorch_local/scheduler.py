@@ -4,17 +4,18 @@ import os
 import shlex
 import signal
 import subprocess
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-
-from msgspec.structs import astuple
 
 from ckptorch.durable import open_private
 from ckptorch.errors import SchedulerError
 from ckptorch.processes import Identity, python_command
-from ckptorch.scheduler import Allocation, Finding, Outlook, QueueState, Submission
-from ckptorch.spec.model import JobSpec
+from ckptorch.scheduler import MARK, Allocation, Finding, Outlook, QueueState, Submission, shown_id
+from ckptorch.spec.model import Array, JobSpec
 from ckptorch_local import driver
+
+# Tasks often wait as much as they compute, so a small machine runs more than it has cores.
+_FEWEST_SLOTS = 8
 
 
 class LocalAllocation:
@@ -22,9 +23,9 @@ class LocalAllocation:
 
     jitter_s = 0.0
 
-    def __init__(self, driver_pid: int) -> None:
+    def __init__(self, driver_pid: int, label: str) -> None:
         self._driver = Identity.of(driver_pid)
-        self.id = _id_of(self._driver)
+        self.id = _id_of(self._driver, label)
 
     def outlook(self) -> Outlook:
         return Outlook()
@@ -48,20 +49,21 @@ class LocalScheduler:
         command = shlex.join(submission.command)
         return f"# In the background, again while it exits with 75:\n{command}\n"
 
+    def describe_array(self, first: Submission, array: Array) -> str:
+        heading = f"# The first of {len(array.tasks)} tasks, {_parallel(first, array)} at a time."
+        return f"{heading}\n{self.describe(first)}"
+
     def submit(self, submission: Submission) -> str:
-        with open(submission.log, "ab", opener=open_private) as log:
-            reply = subprocess.run(
-                python_command(driver.__name__, *submission.command),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd="/",
-                start_new_session=True,
-                check=False,
-            )
-        if reply.returncode:
-            raise SchedulerError(f"The background process did not start. See {submission.log}.")
-        return _id_of(Identity.of(int(reply.stdout)))
+        task = driver.Task(submission.command, str(submission.log))
+        return _id_of(_start_driver(driver.Plan((task,))))
+
+    def submit_array(self, tasks: Sequence[Submission], array: Array) -> list[str]:
+        planned = tuple(
+            driver.Task(each.command, str(each.log), f"_{number}")
+            for each, number in zip(tasks, array.tasks, strict=True)
+        )
+        process = _start_driver(driver.Plan(planned, _parallel(tasks[0], array)))
+        return [_id_of(process, task.label) for task in planned]
 
     def query(self, ids: Collection[str]) -> Mapping[str, QueueState]:
         here = os.uname().nodename
@@ -76,19 +78,42 @@ class LocalScheduler:
 
     def cancel(self, scheduler_id: str) -> None:
         process = _identity_of(scheduler_id)
-        if process.is_alive():
+        # An array's driver serves other tasks too. This one will find its ticket void.
+        if process.is_alive() and shown_id(scheduler_id).isdigit():
             with suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGTERM)
 
     def enclosing_allocation(self, spec: JobSpec) -> Allocation | None:
-        parent = os.getppid()
-        return LocalAllocation(parent) if os.environ.get(driver.VARIABLE) == str(parent) else None
+        pid, _, label = os.environ.get(driver.VARIABLE, "").partition(":")
+        return LocalAllocation(int(pid), label) if pid == str(os.getppid()) else None
 
 
-def _id_of(process: Identity) -> str:
-    return ":".join(map(str, astuple(process)))
+def _parallel(first: Submission, array: Array) -> int:
+    slots = max(len(os.sched_getaffinity(0)), _FEWEST_SLOTS)
+    return array.parallel or max(slots // (first.spec.resources.cpus or 1), 1)
+
+
+def _start_driver(plan: driver.Plan) -> Identity:
+    with open(plan.tasks[0].log, "ab", opener=open_private) as log:
+        reply = subprocess.run(
+            python_command(driver.__name__),
+            input=plan.encode(),
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd="/",
+            start_new_session=True,
+            check=False,
+        )
+    if reply.returncode:
+        raise SchedulerError(f"The background process did not start. See {plan.tasks[0].log}.")
+    return Identity.of(int(reply.stdout))
+
+
+def _id_of(process: Identity, label: str = "") -> str:
+    return f"{process.pid}{label}{MARK}{process.host}:{process.pid_space}:{process.started}"
 
 
 def _identity_of(scheduler_id: str) -> Identity:
-    host, pid_space, pid, started = scheduler_id.rsplit(":", 3)
-    return Identity(host, pid_space, int(pid), int(started))
+    shown, _, mark = scheduler_id.partition(MARK)
+    host, pid_space, started = mark.rsplit(":", 2)
+    return Identity(host, pid_space, int(shown.partition("_")[0]), int(started))

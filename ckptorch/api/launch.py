@@ -1,10 +1,13 @@
 """From a job's description to a job: in a scheduler's queue, or here in the foreground."""
 
 import os
+import re
 import shlex
 import stat
 from collections.abc import Callable
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ckptorch import registry
 from ckptorch.api import queueing
@@ -17,16 +20,18 @@ from ckptorch.record.journal import Journal, log
 from ckptorch.record.lease import STALE_S, Lease
 from ckptorch.record.state import State
 from ckptorch.runtime import environment, program, selection
-from ckptorch.scheduler import Allocation
+from ckptorch.scheduler import Allocation, ArrayScheduler, Placement, shown_id
 from ckptorch.spec.model import JobSpec
-from ckptorch.submission import choose_scheduler, submission
+from ckptorch.submission import TASK_VARIABLE, choose_scheduler, submission, task_spec
 from ckptorch.supervisor.allocation import supervise
 
 
 def submit_job(spec: JobSpec, base: Path, *, check_engine: bool = True) -> Job:
     """`base` is the folder of the job file. A job that exists goes on from its last checkpoint."""
+    if spec.array:
+        raise InputError(f"{spec.name!r} is an array of jobs. Submit it with `submit_array`.")
     scheduler = choose_scheduler(spec)
-    job, is_new = _open(spec, base, check_engine=check_engine)
+    job, is_new = open_job(spec, base, check_engine=check_engine)
     with Lease(job.path, "control"):
         journal = job.journal()
         if journal.state.exit_code is not None:
@@ -43,17 +48,23 @@ def submit_job(spec: JobSpec, base: Path, *, check_engine: bool = True) -> Job:
 
 
 def describe_submission(spec: JobSpec, base: Path) -> str:
-    scheduler = choose_scheduler(spec)
-    request = submission(spec, index.home(base) / spec.name, scheduler, State(ticket="TICKET"))
-    return registry.scheduler(scheduler).describe(request)
+    name, array = choose_scheduler(spec), spec.array
+    scheduler, first = registry.scheduler(name), task_spec(spec, array.tasks[0]) if array else spec
+    request = submission(first, index.home(base) / first.name, name, State(ticket="TICKET"))
+    if not array:
+        return scheduler.describe(request)
+    if isinstance(scheduler, ArrayScheduler):
+        return scheduler.describe_array(request, array)
+    return f"# The first of {len(array.tasks)} tasks:\n{scheduler.describe(request)}"
 
 
 def run_job(spec: JobSpec, base: Path, on_admission: Callable[[JobDirectory], None]) -> Status:
     """One allocation, here. Needs the main thread."""
     scheduler, allocation = _enclosing_allocation(spec)
-    job, _ = _open(spec, base, stdin=_redirected_stdin())
-    before = job.journal().state
-    requeued = allocation is not None and allocation.id == before.scheduler_id
+    spec = _as_task(spec, allocation)
+    job, _ = open_job(spec, base, stdin=_redirected_stdin())
+    last_id = job.journal().state.scheduler_id or ""
+    requeued = allocation is not None and shown_id(allocation.id) == shown_id(last_id)
 
     def admit(journal: Journal) -> bool:
         state = journal.state
@@ -84,9 +95,27 @@ def _enclosing_allocation(spec: JobSpec) -> tuple[str | None, Allocation | None]
     return None, None
 
 
-def _open(
+def _as_task(spec: JobSpec, allocation: Allocation | None) -> JobSpec:
+    """A line of a user's array script runs in every task, and is a job of its own in each."""
+    task = allocation.task if isinstance(allocation, Placement) else None
+    if task is None and spec.array:
+        chosen = os.environ.get(TASK_VARIABLE, "")
+        if not chosen.isdecimal() or (task := int(chosen)) not in spec.array.tasks:
+            raise InputError(
+                f"{spec.name!r} is an array, and `run` runs one job. Submit it, or choose one of "
+                f"its tasks: {TASK_VARIABLE}={spec.array.tasks[0]} ckptorch run ..."
+            )
+    if task is None:
+        return spec
+    if not spec.array and re.search(rf"[-_.]{task}$", spec.name):  # The script names it already.
+        return replace(task_spec(spec, task), name=spec.name, array=None)
+    return task_spec(spec, task)
+
+
+def open_job(
     spec: JobSpec, base: Path, *, check_engine: bool = True, stdin: str | None = None
 ) -> tuple[JobDirectory, bool]:
+    """The job's directory, and whether it had to be made."""
     path = index.home(base) / spec.name
     is_new = not JobDirectory.exists_at(path)
     if is_new:

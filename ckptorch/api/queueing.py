@@ -9,13 +9,20 @@ from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.state import State
+from ckptorch.scheduler import ALIVE, shown_id
 from ckptorch.submission import submission_for
 
 
-def issue_ticket(job: JobDirectory, journal: Journal, scheduler: str | None) -> None:
+def new_ticket() -> str:
+    return os.urandom(6).hex()
+
+
+def issue_ticket(
+    job: JobDirectory, journal: Journal, scheduler: str | None, ticket: str | None = None
+) -> None:
     """From now on, allocations that were asked for earlier run nothing."""
     job.requests.withdraw(*job.requests.pending())
-    journal.record(e.Submitted(scheduler, os.urandom(6).hex()))
+    journal.record(e.Submitted(scheduler, ticket or new_ticket()))
 
 
 def enqueue(job: JobDirectory, journal: Journal, scheduler: str) -> None:
@@ -23,9 +30,14 @@ def enqueue(job: JobDirectory, journal: Journal, scheduler: str) -> None:
     try:
         scheduler_id = registry.scheduler(scheduler).submit(submission_for(job, journal.state))
     except BaseException as error:
-        journal.record(e.Ended("paused", f"It was not submitted. {error}".strip()))
+        void_ticket(journal, error)
         raise
     journal.record(e.Queued(scheduler_id))
+
+
+def void_ticket(journal: Journal, error: BaseException) -> None:
+    """Should the scheduler have taken the job after all, its allocation runs nothing."""
+    journal.record(e.Ended("paused", f"It was not submitted. {error}".strip()))
 
 
 def dequeue(state: State) -> None:
@@ -38,8 +50,8 @@ def dequeue(state: State) -> None:
 def refuse_if_queued(job: JobDirectory, state: State) -> None:
     if state.phase in ("queued", "running") and state.scheduler and state.scheduler_id:
         found = registry.scheduler(state.scheduler).query([state.scheduler_id])
-        if found.get(state.scheduler_id) in ("queued", "running"):
+        if found.get(state.scheduler_id) in ALIVE:
             raise InputError(
                 f"Job {job.name!r} is already in the queue of {state.scheduler}, as "
-                f"{state.scheduler_id}. Pause or cancel it first."
+                f"{shown_id(state.scheduler_id)}. Pause or cancel it first."
             )

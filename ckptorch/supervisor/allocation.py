@@ -12,9 +12,9 @@ from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease, LeaseLostError
 from ckptorch.record.state import State
-from ckptorch.scheduler import Allocation
+from ckptorch.scheduler import Allocation, Placement
 from ckptorch.submission import submission_for
-from ckptorch.supervisor import lifecycle
+from ckptorch.supervisor import hooks, lifecycle
 from ckptorch.supervisor.attempts import Attempts
 from ckptorch.supervisor.lookout import Lookout
 from ckptorch.supervisor.saving import explain
@@ -30,20 +30,38 @@ def supervise(
 ) -> State:
     """`admit` is called once this process owns the job, and says whether it is to run."""
     lookout = Lookout(allocation, job.requests, walltime_s)
-    with lookout.watching(), Lease(job.path, "allocation", lease_wait_s) as lease:
-        journal = job.journal()
-        if not admit(journal):
-            return journal.state
-        journal.reserve_room()
-        ended = lifecycle.no_progress(journal.state, job.spec)
-        if not ended:
-            journal.record(e.Began(socket.gethostname(), allocation.id if allocation else None))
-            ended = _carry(job, journal, lease, lookout, allocation)
-        lease.check()
-        journal.record(replace(ended, at=time.time(), used_s=time.monotonic() - lookout.began))
-        if ended.phase == "queued" and allocation:
-            _requeue(job, journal, allocation)
-        return journal.state
+    with lookout.watching():
+        with Lease(job.path, "allocation", lease_wait_s) as lease:
+            journal = job.journal()
+            if not admit(journal):
+                return journal.state
+            journal.reserve_room()
+            ended = lifecycle.no_progress(journal.state, job.spec)
+            if not ended:
+                journal.record(e.Began(_host(allocation), allocation.id if allocation else None))
+                ended = _with_cause(_carry(job, journal, lease, lookout, allocation), lookout)
+            lease.check()
+            journal.record(replace(ended, at=time.time(), used_s=time.monotonic() - lookout.began))
+            if ended.phase == "queued" and allocation:
+                _requeue(job, journal, allocation)
+        hooks.after_allocation(job, journal.state)
+    return journal.state
+
+
+def _host(allocation: Allocation | None) -> str:
+    node = allocation.node if isinstance(allocation, Placement) else None
+    return node or socket.gethostname()
+
+
+def _with_cause(ended: e.Ended, lookout: Lookout) -> e.Ended:
+    """An eviction is not held against the job, but overrunning the time limit is."""
+    if ended.phase != "queued":
+        return ended
+    if lookout.ending == "expired":
+        return replace(ended, evicted=False, reason="It reached the time limit.")
+    if lookout.given_notice and not ended.evicted:
+        return replace(ended, evicted=True, reason=f"Evicted. {ended.reason or ''}".strip())
+    return ended
 
 
 def _carry(
@@ -67,8 +85,11 @@ def _requeue(job: JobDirectory, journal: Journal, allocation: Allocation) -> Non
     try:
         scheduler_id = allocation.requeue(submission_for(job, journal.state))
     except SchedulerError as error:
-        reason = f"Saved, but not requeued: {error} `ckptorch resume` goes on from here."
-        journal.record(e.Ended("paused", reason, keeps_ticket=True))
+        if allocation.outlook().ending == "cancelled":
+            journal.record(e.Ended("cancelled", "Cancelled by the scheduler.", keeps_ticket=True))
+        else:
+            reason = f"Saved, but not requeued: {error} `ckptorch resume` goes on from here."
+            journal.record(e.Ended("paused", reason, keeps_ticket=True))
     else:
         if scheduler_id != journal.state.scheduler_id:
             journal.record(e.Queued(scheduler_id))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckptorch.record.requests import Requests
-from ckptorch.scheduler import Allocation
+from ckptorch.scheduler import Allocation, Ending
 from ckptorch.supervisor.lifecycle import Stop
 
 WARNING = signal.SIGUSR1
@@ -27,7 +27,9 @@ class Lookout:
         self._requests = requests
         self._own_deadline = walltime_s and self.began + walltime_s
         self._announced_deadline: float | None = None
-        self._ending: Stop | None = None
+        self.ending: Ending | None = None
+        self.given_notice = False
+        self._signals_job = False
         self._signals: set[int] = set()
         self._explained: set[int] = set()
         # Unlike a lock or an event, this may be used from a signal handler.
@@ -69,8 +71,9 @@ class Lookout:
         outlook = self._allocation.outlook()
         if outlook.remaining_s is not None:
             self._announced_deadline = asked + outlook.remaining_s
-        if outlook.ending:
-            self._ending = "descheduled" if outlook.ending == "cancelled" else "evicted"
+        self._signals_job |= outlook.signals_job
+        self.given_notice |= outlook.notice
+        self.ending = self.ending or outlook.ending
         return outlook.next_poll_s
 
     def stop(self) -> Stop | None:
@@ -83,11 +86,17 @@ class Lookout:
             return "cancel"
         if "pause" in kinds:
             return "pause"
-        if self._ending:
-            return self._ending
+        if self.ending:
+            return "descheduled" if self.ending == "cancelled" else "evicted"
         if signals - {WARNING}:
-            return "interrupted"
-        return "deadline" if signals else None
+            return "evicted" if self.given_notice else "interrupted"
+        # After mere notice, a command that ends has ended of its own accord.
+        return "deadline" if signals or self.given_notice else None
+
+    def job_was_signalled(self) -> bool:
+        """If so, an image of the job would hold processes that are dead or have begun to exit."""
+        self.stop()
+        return self._signals_job
 
     def _note(self, number: int, _frame: object) -> None:
         self._signals.add(number)

@@ -1,0 +1,199 @@
+"""The SLURM job that this process runs in: when it ends, why, and how it gets to run again."""
+
+import math
+import os
+import random
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptorch.errors import SchedulerError
+from ckptorch.scheduler import Ending, Outlook, Submission
+from ckptorch_slurm import controller, sbatch, script, site
+from ckptorch_slurm.controller import Record
+from ckptorch_slurm.own_script import OwnScript, inherited_options
+
+# A question may hold up a save.
+_QUESTION_S = 10.0
+# A controller that is down enforces no time limit, so there is time to wait for it.
+_OUTAGE_S = 15 * 60.0
+_IDLE_POLL_S = 120.0
+_BLIND_POLL_S = 15.0
+_SHORTEST_POLL_S = 2.0
+
+
+class SlurmAllocation:
+    jitter_s = 5.0
+
+    def __init__(self) -> None:
+        env = os.environ
+        task, array = env.get("SLURM_ARRAY_TASK_ID"), env.get("SLURM_ARRAY_JOB_ID")
+        self.task = int(task) if task and array else None
+        self.node = env.get("SLURMD_NODENAME")
+        self._id = env["SLURM_JOB_ID"] if self.task is None else f"{array}_{task}"
+        self._restarts = int(env.get("SLURM_RESTART_COUNT") or 0)
+        self._own_script = OwnScript.around_this_process()
+        self._running: Record | None = None
+        """The job as it was last seen running."""
+        self._latest: Record | None = None
+        self._ending: Ending | None = None
+        self._grace_s: float | None = None
+        """None while unknown; 0 also where there is no preemption."""
+        self._asked_for_grace = False
+        self._turn = threading.Lock()
+
+    @property
+    def id(self) -> str:
+        return self._latest.marked_id if self._latest else self._id
+
+    def outlook(self) -> Outlook:
+        try:
+            record = self._look()
+        except SchedulerError:
+            # Newer versions give the end as it was at the start.
+            end = None if self._latest else os.environ.get("SLURM_JOB_END_TIME")
+            remaining_s = int(end) - time.time() if end and end.isdigit() else None
+            return Outlook(remaining_s, self._ending, self._poll_s())
+        if self._ending:
+            self._requeue_before_it_is_too_late(record)
+            return Outlook(ending=self._ending, signals_job=True)
+        remaining_s = record.ends - time.time() if record.ends else None
+        self._learn_grace(record)
+        return Outlook(remaining_s, next_poll_s=self._poll_s(), notice=_is_preempted(record))
+
+    def requeue(self, submission: Submission) -> str:
+        options, give_up = submission.spec.slurm.options, time.monotonic() + _OUTAGE_S
+        while True:
+            try:
+                requeued = "--no-requeue" not in options and self._requeue_in_place()
+                break
+            except SchedulerError as error:
+                if not error.transient or time.monotonic() > give_up:
+                    raise
+                time.sleep(random.uniform(2, 6))
+        if not requeued:
+            return self._submit_anew(submission)
+        self._renew_request(submission)
+        if self._own_script:
+            self._own_script.halt_at_exit()
+        return self.id
+
+    def _look(self) -> Record:
+        record = controller.find([self._id], _QUESTION_S).get(self._id)
+        if not record:
+            raise SchedulerError(f"SLURM no longer knows job {self._id}.")
+        with self._turn:
+            self._latest = record
+            self._ending = self._ending or self._why_ending(record)
+            if not self._ending:
+                self._running = record
+        return record
+
+    def _why_ending(self, record: Record) -> Ending | None:
+        """Every end brings the same signals, and the state COMPLETING hides which it is."""
+        if record.restarts > self._restarts or record.state in ("NODE_FAIL", "PREEMPTED"):
+            return "evicted"
+        if record.state != "COMPLETING" and not record.is_over:
+            return None
+        if record.reason == "TimeLimit" and not _is_preempted(record):
+            return "expired"
+        if _is_preempted(record) and (record.ends or 0) >= self._end_of_grace(record):
+            return "evicted"
+        return "evicted" if record.reason == "NodeDown" else "cancelled"
+
+    def _end_of_grace(self, record: Record) -> float:
+        """A preempted job that ends sooner was cancelled by somebody."""
+        if self._running and _is_preempted(self._running):
+            return self._running.ends or 0
+        usual = (record.preempted or 0) + (self._grace_s or 0)
+        return min(usual, (self._running and self._running.ends) or usual)
+
+    def _learn_grace(self, record: Record) -> None:
+        if not self._asked_for_grace:
+            self._asked_for_grace = True
+            with suppress(SchedulerError):
+                self._grace_s = site.grace_s(record.partition, record.qos) or 0.0
+
+    def _poll_s(self) -> float:
+        """Often enough to leave most of the grace time for the save; never in step with others."""
+        pace_s = _BLIND_POLL_S if self._grace_s is None else _IDLE_POLL_S
+        if self._grace_s:
+            pace_s = min(max(self._grace_s / 4, _SHORTEST_POLL_S), _IDLE_POLL_S)
+        return pace_s * random.uniform(0.7, 1.1)
+
+    def _requeue_before_it_is_too_late(self, record: Record) -> None:
+        """KILL follows within seconds, and may come before this process gets to ask."""
+        if self._ending != "cancelled" and record.restarts == self._restarts and record.may_requeue:
+            with suppress(SchedulerError):
+                controller.requeue(self._id, only_if_running=False)
+
+    def _requeue_in_place(self) -> bool:
+        """False if the job cannot be requeued, and has to be submitted anew."""
+        try:
+            record = self._look()
+            if record.restarts == self._restarts and self._ending != "cancelled":
+                if not record.may_requeue:
+                    controller.update(self._id, Requeue=1)  # Where JobRequeue=0.
+                controller.requeue(self._id, only_if_running=not self._ending)
+                record = self._look()  # It reports success even if it found the job ending.
+        except SchedulerError as error:
+            if error.transient:
+                raise
+            with suppress(SchedulerError):
+                self._look()  # SLURM may have requeued it meanwhile.
+        return self._latest is not None and self._latest.restarts > self._restarts
+
+    def _renew_request(self, submission: Submission) -> None:
+        """A limit that backfill has cut stays cut. A user may raise it only on a pending job."""
+        most, least = script.time_limits(submission)
+        granted = self._minutes_granted()
+        with suppress(SchedulerError):
+            if most and (least or (granted and granted < most)):
+                controller.update(self._id, TimeLimit=most)
+        with suppress(SchedulerError):
+            if least and submission.spec.slurm.time_min_s == "auto":
+                controller.update(self._id, TimeMin=least)
+        with suppress(SchedulerError):
+            if excluded := self._nodes_to_exclude(submission):
+                controller.update(self._id, ExcNodeList=",".join(excluded))
+
+    def _minutes_granted(self) -> int | None:
+        job = self._running
+        if job and job.started and job.ends and not _is_preempted(job):
+            return math.ceil((job.ends - job.started) / 60)
+        return None
+
+    def _nodes_to_exclude(self, submission: Submission) -> list[str]:
+        if not (submission.avoid_hosts and self._latest):
+            return list(submission.avoid_hosts)
+        partitions = submission.spec.slurm.partition or self._latest.partition
+        return site.nodes_to_exclude(self._id, partitions, submission.avoid_hosts)
+
+    def _submit_anew(self, submission: Submission) -> str:
+        with suppress(SchedulerError):
+            self._look()
+        if self._ending == "cancelled":
+            raise SchedulerError("it was cancelled.")
+        if self._latest and not self._latest.is_batch:
+            raise SchedulerError("this is an interactive allocation.")
+        excluded = list(submission.avoid_hosts)
+        with suppress(SchedulerError):
+            excluded = self._nodes_to_exclude(submission)
+        options = [f"--dependency=afterany:{self._id}", *script.exclusion(excluded)]
+        most, least = script.time_limits(submission)
+        if minutes := most or (not least and self._minutes_granted()):
+            options.append(f"--time={minutes}")
+        if not self._own_script:
+            new = script.for_job(replace(submission, avoid_hosts=()), options)
+            options = [*inherited_options(os.environ), *new.options]
+            return sbatch.submit(submission, os.fsencode(new.text), options, patience_s=_OUTAGE_S)
+        if self.task is not None:
+            options.append(f"--array={self.task}")
+        new_id = self._own_script.submit_again(submission, options, _OUTAGE_S)
+        self._own_script.halt_at_exit(cancel=self._id)
+        return new_id
+
+
+def _is_preempted(record: Record) -> bool:
+    return record.preempted is not None and record.preempted >= (record.started or 0)

@@ -1,0 +1,96 @@
+"""Submits, finds and cancels SLURM jobs."""
+
+import os
+import re
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+
+from ckptorch.errors import InputError, SchedulerError
+from ckptorch.scheduler import ALIVE, MARK, Allocation, Finding, QueueState, Submission, shown_id
+from ckptorch.spec.model import Array, JobSpec
+from ckptorch_slurm import controller, sbatch, script, site
+from ckptorch_slurm.allocation import SlurmAllocation
+from ckptorch_slurm.commands import CONFIG_FILES
+
+_PATIENCE_S = 60.0
+_WAITING = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+
+_ADVICE = {
+    "time limit|time-min": "Lower walltime: `sinfo` shows each partition's limit.",
+    "partition": "`sinfo` lists the partitions for slurm.partition.",
+    "array": "Task numbers must be below MaxArraySize in `scontrol show config`.",
+    "account|qos": "Check slurm.account and slurm.qos.",
+    "memory|processor|cpu|gres|node configuration": "Ask for less in `resources`.",
+    "": "`ckptorch submit --dry-run` shows the script.",
+}
+
+
+class SlurmScheduler:
+    priority = 20
+
+    def unavailable(self) -> str | None:
+        if not (program := shutil.which("sbatch")):
+            return "sbatch is not on PATH."
+        if config := os.environ.get("SLURM_CONF"):
+            return None if os.path.isfile(config) else f"SLURM_CONF names no file: {config}."
+        # A laptop may have a distribution's client package, and no cluster. A site's own build
+        # keeps its configuration elsewhere.
+        has_cluster = (
+            os.path.realpath(program) != "/usr/bin/sbatch"
+            or os.environ.get("SLURM_CONF_SERVER")
+            or any(map(os.path.exists, CONFIG_FILES))
+        )
+        return (
+            None if has_cluster else "there is no slurm.conf. Set SLURM_CONF or SLURM_CONF_SERVER."
+        )
+
+    def diagnose(self) -> list[Finding]:
+        return list(site.diagnose())
+
+    def describe(self, submission: Submission) -> str:
+        return script.for_job(submission).text
+
+    def describe_array(self, first: Submission, array: Array) -> str:
+        return script.for_array(first, array).text
+
+    def submit(self, submission: Submission) -> str:
+        return _submit(submission, script.for_job(submission))
+
+    def submit_array(self, tasks: Sequence[Submission], array: Array) -> list[str]:
+        some_task, separator, mark = _submit(tasks[0], script.for_array(tasks[0], array)).partition(
+            MARK
+        )
+        return [f"{some_task.partition('_')[0]}_{task}{separator}{mark}" for task in array.tasks]
+
+    def query(self, ids: Collection[str]) -> Mapping[str, QueueState]:
+        records = controller.find({shown_id(each) for each in ids}) if ids else {}
+        states: dict[str, QueueState] = {}
+        for each in ids:
+            record = records.get(shown_id(each))
+            if not record or each not in (record.id, record.marked_id):
+                continue
+            if record.state == "CANCELLED":
+                states[each] = "cancelled"
+            elif not record.is_over:
+                states[each] = "queued" if record.state in _WAITING else "running"
+        return states
+
+    def cancel(self, scheduler_id: str) -> None:
+        # By now its id may be that of another job.
+        if self.query([scheduler_id]).get(scheduler_id) in ALIVE:
+            controller.cancel(shown_id(scheduler_id))
+
+    def enclosing_allocation(self, spec: JobSpec) -> Allocation | None:
+        return SlurmAllocation() if os.environ.get("SLURM_JOB_ID", "").isdigit() else None
+
+
+def _submit(submission: Submission, batch: script.Script) -> str:
+    try:
+        text = os.fsencode(batch.text)
+        return sbatch.submit(submission, text, batch.options, patience_s=_PATIENCE_S)
+    except SchedulerError as error:
+        if error.transient:
+            message = f"SLURM's controller does not answer. {error} Try again later."
+            raise SchedulerError(message, transient=True) from error
+        advice = next(text for cause, text in _ADVICE.items() if re.search(cause, str(error), re.I))
+        raise InputError(f"SLURM refused the job. {error} {advice}") from error
