@@ -1,31 +1,38 @@
 """The truth about jobs: their journals, checked against their owners and their schedulers."""
 
+import shlex
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
-from ckptorch import registry
-from ckptorch.errors import EXIT_FAILURE, EXIT_UNFINISHED, CkptorchError
+from ckptorch.api.queues import Queues, Reply
+from ckptorch.errors import EXIT_FAILURE, EXIT_UNFINISHED
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import current_owner
+from ckptorch.record.pulse import Activity, read_pulse
 from ckptorch.record.state import State
+from ckptorch.scheduler import shown_id
 from ckptorch.supervisor.lifecycle import fallback_point
 
 ACTIVE = ("queued", "running")
 
 
 class Status(Struct, frozen=True, kw_only=True):
+    """A job at one moment. `ckptorch status --json` has the same fields."""
+
     name: str
     state: e.Phase
     exit_code: int | None
     """The command's own, and so None unless the command has ended."""
     reason: str | None
+    next_command: str | None
+    """What to type for a job that has failed or is paused."""
     engine: str | None
     engine_reason: str | None
     scheduler: str | None
@@ -39,6 +46,14 @@ class Status(Struct, frozen=True, kw_only=True):
     last_checkpoint_age_s: float | None
     proven: bool
     """Whether any good checkpoint is."""
+    last_proven: int | None
+    unsaved_s: float | None
+    """The work that a running job would lose if its node failed now."""
+    activity: Activity | None
+    progress: float | None
+    """Of a save or a restore, from 0 to 1."""
+    cpu_percent: float | None
+    memory_bytes: int | None
     time_left_s: float | None
     margin_s: float | None
     margin_reason: str | None
@@ -56,9 +71,10 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 class CheckpointInfo(Struct, frozen=True, kw_only=True):
+    """A kept checkpoint. `ckptorch checkpoints --json` has the same fields."""
+
     number: int
-    state: str
-    """`good` or `bad`."""
+    state: Literal["good", "bad"]
     reason: str | None
     proven: bool
     created: float
@@ -69,25 +85,30 @@ class CheckpointInfo(Struct, frozen=True, kw_only=True):
     new_files: tuple[str, ...]
 
 
-def statuses(jobs: Sequence[tuple[JobDirectory, Journal]]) -> list[Status]:
-    """With at most one query to each scheduler, about those jobs that should be in its queue."""
+def statuses(
+    jobs: Sequence[tuple[JobDirectory, Journal]], queues: Queues | None = None
+) -> list[Status]:
+    """With at most one query to each scheduler, about those jobs that should be in its queue.
+
+    The journals are to be caught up.
+    """
+    queues = queues or Queues()
     unowned: dict[str | None, list[tuple[JobDirectory, Journal]]] = defaultdict(list)
     for job, journal in jobs:
-        journal.catch_up()
         if journal.state.phase in ACTIVE and not current_owner(job.path):
             unowned[journal.state.scheduler].append((job, journal))
     corrections: dict[Path, tuple[e.Phase, str | None]] = {}
     for scheduler, group in unowned.items():
         ids = [journal.state.scheduler_id for _, journal in group if journal.state.scheduler_id]
-        queue = None
-        with suppress(CkptorchError):
-            queue = registry.scheduler(scheduler).query(ids) if scheduler and ids else {}
+        reply = queues.ask(scheduler, ids) if scheduler and ids else None
         for job, journal in group:
+            verdict = _without_owner(journal.state, reply)
+            if verdict == (journal.state.phase, journal.state.reason):
+                continue
             # Whatever moved meanwhile explains the scheduler's answer better than a loss would.
             if not current_owner(job.path) and not journal.catch_up():
-                found = "queued" if queue is None else queue.get(journal.state.scheduler_id or "")
-                corrections[job.path] = _without_owner(journal.state, found)
-    return [_status(job, journal.state, corrections.get(job.path)) for job, journal in jobs]
+                corrections[job.path] = verdict
+    return [_status(job, journal, corrections.get(job.path)) for job, journal in jobs]
 
 
 def checkpoints_of(job: JobDirectory, state: State) -> list[CheckpointInfo]:
@@ -113,40 +134,75 @@ def checkpoints_of(job: JobDirectory, state: State) -> list[CheckpointInfo]:
     ]
 
 
-def _without_owner(state: State, in_queue: str | None) -> tuple[e.Phase, str | None]:
-    if in_queue == "cancelled":
-        return "cancelled", "Cancelled by the scheduler."
-    if in_queue:
-        return "queued", state.reason if state.phase == "queued" else "Its allocation was lost."
+def _without_owner(state: State, reply: Reply | None) -> tuple[e.Phase, str | None]:
+    if reply and state.scheduler_id:
+        if reply.error:
+            return "queued", f"Perhaps no longer: {state.scheduler} did not answer. {reply.error}"
+        found = reply.found.get(state.scheduler_id) if state.scheduler_id in reply.ids else "queued"
+        if found == "cancelled":
+            return "cancelled", "Cancelled by the scheduler."
+        if found:
+            return "queued", state.reason if state.phase == "queued" else "Its allocation was lost."
     if state.phase == "running":
         return "paused", "It was killed, or lost with its node."
     return "paused", "It left the queue without running."
 
 
+def _next_command(name: str, phase: e.Phase, state: State) -> str | None:
+    name = shlex.quote(name)
+    if phase in ("paused", "cancelled"):
+        return f"ckptorch resume {name}"
+    if phase not in ("failed", "stopped"):
+        return None
+    if state.exit_code is not None:
+        return f"ckptorch logs {name} --stderr"
+    if state.has_saved_work and not state.good():
+        return f"ckptorch checkpoints {name}"
+    if phase == "failed" and (state.restarts or state.unfit_hosts):
+        return "ckptorch doctor --on-node"
+    if phase == "failed" and state.has_saved_work and state.fruitless_allocations <= 1:
+        return f"ckptorch resume {name}"
+    return "ckptorch submit JOB.yaml"  # Its settings have to change, and only this reads them.
+
+
 def _status(
-    job: JobDirectory, state: State, correction: tuple[e.Phase, str | None] | None
+    job: JobDirectory, journal: Journal, correction: tuple[e.Phase, str | None] | None
 ) -> Status:
+    state = journal.state
     phase, reason = correction or (state.phase, state.reason)
     now, plan, last = time.time(), state.plan, fallback_point(state)
-    time_left_s = None
-    if phase == "running" and plan and plan.remaining_s is not None:
-        time_left_s = max(plan.at + plan.remaining_s - now, 0)
+    proven = max((n for n in state.good() if state.checkpoints[n].proven), default=None)
+    time_left_s = unsaved_s = pulse = progress = None
+    if phase == "running":
+        unsaved_s = max(now - (journal.unsaved_since or now), 0.0)
+        if plan and plan.remaining_s is not None:
+            time_left_s = max(plan.at + plan.remaining_s - now, 0.0)
+        pulse = read_pulse(job.path)
+        if pulse and pulse.total_bytes:
+            progress = min(pulse.done_bytes / pulse.total_bytes, 1.0)
     return Status(
         name=job.name,
         state=phase,
         exit_code=state.exit_code,
         reason=reason,
+        next_command=_next_command(job.name, phase, state),
         engine=state.engine,
         engine_reason=state.engine_why,
         scheduler=state.scheduler,
-        scheduler_id=state.scheduler_id,
+        scheduler_id=state.scheduler_id and shown_id(state.scheduler_id),
         host=state.host,
         allocations=state.allocations,
         restores=state.restores,
         checkpoints=state.saves,
         last_checkpoint=last,
         last_checkpoint_age_s=max(now - state.checkpoints[last].saved.at, 0) if last else None,
-        proven=any(state.checkpoints[number].proven for number in state.good()),
+        proven=proven is not None,
+        last_proven=proven,
+        unsaved_s=unsaved_s,
+        activity=pulse.activity if pulse else None,
+        progress=progress,
+        cpu_percent=pulse.cpu_percent if pulse else None,
+        memory_bytes=pulse.memory_bytes if pulse else None,
         time_left_s=time_left_s,
         margin_s=plan.margin_s if plan else None,
         margin_reason=plan.margin_why if plan else None,

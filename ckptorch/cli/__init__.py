@@ -1,174 +1,117 @@
-"""The command line: parses, calls the API, and prints."""
+"""The command line: parses, calls the API, and prints. A command is imported only to be run."""
 
-import json
-import logging
+import signal
 import sys
-import threading
-from collections.abc import Callable
-from contextlib import ExitStack
-from pathlib import Path
+import traceback
+from importlib import import_module
 from typing import Any
 
 import click
-import msgspec
+from click.shell_completion import CompletionItem
 
+from ckptorch.cli.terminal import note, silence
 from ckptorch.errors import EXIT_FAILURE, CkptorchError
 
+COMPLETE_VARIABLE = "_CKPTORCH_COMPLETE"
 
-def show_json(value: object) -> None:
-    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
-
-
-class JobCommand(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta["command"] = None
-        if "--" in args:
-            args, ctx.meta["command"] = args[: args.index("--")], args[args.index("--") + 1 :]
-        return super().parse_args(ctx, args)
-
-
-def job_options(function: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        click.argument("file", required=False),
-        click.option("--set", "overrides", multiple=True),
-        click.option("--name"),
-        click.option("--walltime"),
-        click.option("--engine"),
-    ):
-        function = option(function)
-    return function
-
-
-def load(file: str | None, overrides: tuple[str, ...], **flags: str | None) -> Any:
-    from ckptorch.spec.load import job_from_command, load_job
-
-    settings = [*overrides, *(f"{key}={value}" for key, value in flags.items() if value)]
-    if file:
-        return load_job(Path(file), settings), Path(file).parent
-    command = click.get_current_context().meta["command"]
-    return job_from_command(command, Path.cwd(), settings), Path.cwd()
+# Each command is the function of its name in a module of this package.
+SECTIONS = {
+    "Start": {
+        "init": ("launching", "Write a short job file for a command"),
+        "check": ("check", "Find out whether a program survives repeated restores"),
+        "submit": ("launching", "Hand a job to its scheduler"),
+        "run": ("launching", "Run one allocation here, in the foreground"),
+    },
+    "Look": {
+        "status": ("looking", "Show all jobs, or how safe one is"),
+        "logs": ("looking", "Print a job's own output"),
+        "checkpoints": ("looking", "List a job's checkpoints"),
+        "verify": ("looking", "Read and check a job's checkpoints"),
+        "report": ("looking", "Write an HTML page on where a job's time went"),
+    },
+    "Control": {
+        "checkpoint": ("control", "Save a running job now"),
+        "pause": ("control", "Save a job and give up its allocation"),
+        "resume": ("control", "Queue a job again"),
+        "cancel": ("control", "Stop a job without saving"),
+        "rm": ("control", "Delete a job's record, logs and checkpoints"),
+    },
+    "Set up": {
+        "doctor": ("site", "Find out what works here"),
+        "setup": ("site", "Install a working engine, without root"),
+        "completion": ("completion", "Print a shell's completion script"),
+    },
+}
+COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
 
 
-@click.group()
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if not ctx.resilient_parsing:
+                ctx.fail(f"There is no command {cmd_name!r}.{_guess(cmd_name)}")
+            return None
+        module = import_module(f"{__name__}.{COMMANDS[cmd_name][0]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{name:<11}", text) for name, (_, text) in section.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = (name for name in COMMANDS if name.startswith(incomplete))
+        commands = [CompletionItem(name, help=COMMANDS[name][1]) for name in names]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # Left to click, both of these would exit with 1, which could be a job's own status.
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except BrokenPipeError:
+            silence(sys.stdout)
+            silence(sys.stderr)
+            sys.exit(128 + signal.SIGPIPE)
+
+
+def _guess(word: str) -> str:
+    from difflib import get_close_matches
+
+    if word.endswith((".yaml", ".yml")):
+        return f" Did you mean `ckptorch submit {word}`?"
+    habits = {"ls": "status", "list": "status", "ps": "status", "kill": "cancel", "stop": "pause"}
+    habits |= {"remove": "rm", "delete": "rm", "help": "--help", "version": "--version"}
+    close = [habits[word]] if word in habits else get_close_matches(word, COMMANDS, n=1)
+    return f" Did you mean `ckptorch {close[0]}`?" if close else ""
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ckptorch", message="%(prog)s %(version)s")
 def cli() -> None:
-    """Carry a program across walltime limits."""
+    """Carry an unmodified program across the walltime limits of a shared cluster.
 
-
-@cli.command(cls=JobCommand)
-@job_options
-@click.option("--wait", is_flag=True)
-def submit(wait: bool, **source: Any) -> None:
-    from ckptorch.api.launch import submit_job
-
-    job = submit_job(*load(**source))
-    if wait:
-        sys.exit(job.wait().exit_status)
-
-
-@cli.command(cls=JobCommand)
-@job_options
-def run(**source: Any) -> None:
-    from ckptorch.api.launch import run_job
-    from ckptorch.api.output import Follower
-
-    logging.basicConfig(level=logging.INFO, format="ckptorch: %(message)s")
-    with ExitStack() as stack:
-
-        def echo(job: Any) -> None:
-            followers = [
-                Follower(job.stdout, sys.stdout.buffer, from_end=True),
-                Follower(job.stderr, sys.stderr.buffer, from_end=True),
-            ]
-            done = threading.Event()
-
-            def follow() -> None:
-                last = False
-                while not last:
-                    last = done.wait(0.1)
-                    for follower in followers:
-                        follower.copy_new()
-
-            thread = threading.Thread(target=follow)
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(done.set)
-
-        spec, base = load(**source)
-        status = run_job(spec, base, echo)
-    sys.exit(status.exit_status)
-
-
-@cli.command()
-@click.argument("name")
-@click.option("--json", "as_json", is_flag=True)
-def status(name: str, as_json: bool) -> None:
-    from ckptorch.api.job import Job
-
-    show_json(Job(name).status())
-
-
-@cli.command()
-@click.argument("name")
-@click.option("--json", "as_json", is_flag=True)
-def checkpoints(name: str, as_json: bool) -> None:
-    from ckptorch.api.job import Job
-
-    show_json(Job(name).checkpoints())
-
-
-@cli.command()
-@click.argument("name")
-@click.option("--stderr", is_flag=True)
-def logs(name: str, stderr: bool) -> None:
-    from ckptorch.api.job import Job
-    from ckptorch.api.output import Follower
-
-    Follower(Job(name).directory / ("stderr" if stderr else "stdout"), sys.stdout.buffer).copy_new()
-
-
-@cli.command()
-@click.argument("name")
-def checkpoint(name: str) -> None:
-    from ckptorch.api.job import Job
-
-    click.echo(Job(name).checkpoint())
-
-
-@cli.command()
-@click.argument("name")
-def pause(name: str) -> None:
-    from ckptorch.api.job import Job
-
-    Job(name).pause()
-
-
-@cli.command()
-@click.argument("name")
-def cancel(name: str) -> None:
-    from ckptorch.api.job import Job
-
-    Job(name).cancel()
-
-
-@cli.command()
-@click.argument("name")
-@click.option("--from", "number", type=int)
-@click.option("--wait", is_flag=True)
-def resume(name: str, number: int | None, wait: bool) -> None:
-    from ckptorch.api.job import Job
-
-    job = Job(name)
-    job.resume(number)
-    if wait:
-        sys.exit(job.wait().exit_status)
+    \b
+      ckptorch init -- python train.py
+      ckptorch submit job.yaml --wait
+    """
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A terminal's encoding may lack a name's letters.
+            stream.reconfigure(errors="backslashreplace")
     try:
-        cli()
-    except CkptorchError as error:
-        click.echo(f"ckptorch: {error}", err=True)
-        sys.exit(error.exit_status)
-    except OSError as error:
-        click.echo(f"ckptorch: {error}", err=True)
+        cli(prog_name="ckptorch", complete_var=COMPLETE_VARIABLE)
+    except (CkptorchError, OSError) as error:
+        note(f"ckptorch: {error}")
+        sys.exit(error.exit_status if isinstance(error, CkptorchError) else EXIT_FAILURE)
+    except Exception:
+        traceback.print_exc()
+        note("ckptorch: this is a bug in ckptorch. Please report it, with the lines above.")
         sys.exit(EXIT_FAILURE)

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import re
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 
 from ckptorch.errors import InputError
@@ -35,18 +37,48 @@ def all_jobs() -> list[Path]:
 
 def find(name: str) -> Path:
     """The directory of the job with this name, or at this path."""
-    if "/" in name:
-        matches = _distinct_jobs([Path(os.path.abspath(name))])
-    else:
-        matches = _distinct_jobs([home(Path.cwd()) / name])
-        if not matches and not _chosen_home():
-            matches = _distinct_jobs([path for path in _indexed() if path.name == name])
-    if not matches:
-        raise InputError(f"There is no job {name!r}. `ckptorch status` lists the jobs.")
+    if not (matches := _named(name)):
+        raise _no_such_job(name)
     if len(matches) > 1:
         listed = ", ".join(map(str, matches))
         raise InputError(f"Several jobs are named {name!r}. Give one's directory: {listed}")
     return matches[0]
+
+
+def select(name: str) -> list[Path]:
+    """As `find`, but the name of an array stands for all its tasks."""
+    if _named(name):
+        return [find(name)]
+    array = Path(os.path.abspath(name)) if _is_path(name) else home(Path.cwd()) / name
+    task = re.compile(rf"{re.escape(array.name)}\.[0-9]+")
+    tasks = _distinct_jobs([path for path in _entries(array.parent) if task.fullmatch(path.name)])
+    if not tasks and not _is_path(name) and not _chosen_home():
+        tasks = _distinct_jobs([path for path in _indexed() if task.fullmatch(path.name)])
+    if not tasks:
+        raise _no_such_job(name)
+    if len(homes := sorted({path.parent for path in tasks})) > 1:
+        listed = ", ".join(str(each / name) for each in homes)
+        raise InputError(f"Several arrays are named {name!r}. Give one of: {listed}")
+    return tasks
+
+
+def _named(name: str) -> list[Path]:
+    if _is_path(name):
+        return _distinct_jobs([Path(os.path.abspath(name))])
+    matches = _distinct_jobs([home(Path.cwd()) / name])
+    if not matches and not _chosen_home():
+        matches = _distinct_jobs([path for path in _indexed() if path.name == name])
+    return matches
+
+
+def _no_such_job(name: str) -> InputError:
+    close = get_close_matches(name, [path.name for path in all_jobs()], n=1)
+    guess = f"Did you mean {close[0]!r}? " if close else ""
+    return InputError(f"There is no job {name!r}. {guess}`ckptorch status` lists the jobs.")
+
+
+def _is_path(name: str) -> bool:
+    return "/" in name or name in (".", "..")
 
 
 def _chosen_home() -> str:
@@ -83,4 +115,9 @@ def _distinct_jobs(paths: list[Path]) -> list[Path]:
         with suppress(OSError):
             status = path.stat()
             found.setdefault((status.st_dev, status.st_ino), path)
-    return sorted(found.values(), key=lambda path: (path.name, path))
+    return sorted(found.values(), key=_place_in_a_list)
+
+
+def _place_in_a_list(path: Path) -> tuple[str, str]:
+    """Task 9 comes before task 10."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(20), path.name), str(path)

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from ckptorch.durable import write_atomically
 from ckptorch.record import events
+from ckptorch.record.digest import Digest, read_digest, write_digest
 from ckptorch.record.narration import narrate
 from ckptorch.record.state import State
 from ckptorch.recordlog import RecordLog
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _RESERVE_BYTES = 64 << 10
+_MOST_UNDIGESTED_BYTES = 1 << 10
 
 log = logging.getLogger("ckptorch")
 
@@ -24,11 +26,25 @@ class Journal:
 
     def __init__(self, directory: Path) -> None:
         self.state = State()
+        self.unsaved_since: float | None = None
+        """For people only: when a running job last started, was restored or was saved."""
+        self._digested = 0
         self._log: RecordLog[events.Event] = RecordLog(
             directory / "journal.log", events.Event, events.FORMAT
         )
         self._reserve = directory / "reserve"
         self._turn = threading.RLock()
+
+    @classmethod
+    def at_a_glance(cls, directory: Path) -> "Journal":
+        """Caught up from its digest. For showing a job, not for deciding about it."""
+        journal = cls(directory)
+        if digest := read_digest(journal._log.path):
+            journal.state, journal.unsaved_since = digest.state, digest.unsaved_since
+            journal._digested = journal._log.offset = digest.offset
+        journal.catch_up()
+        journal._digest()
+        return journal
 
     def catch_up(self) -> list[events.Event]:
         """Bring `state` up to date, and return the events that did so."""
@@ -36,6 +52,10 @@ class Journal:
             new = self._log.read_new()
             for event in new:
                 self.state.apply(event)
+                if isinstance(event, events.Started | events.Restored | events.Saved):
+                    self.unsaved_since = event.at
+                elif isinstance(event, events.Began | events.Restoring):
+                    self.unsaved_since = None
             return new
 
     def record(self, *new: events.Event) -> None:
@@ -48,6 +68,7 @@ class Journal:
                 self._reserve.unlink(missing_ok=True)
                 self._log.append(*new)
             self.catch_up()
+            self._digest()
         for line in filter(None, map(narrate, new)):
             log.info("%s", line)
 
@@ -61,3 +82,8 @@ class Journal:
         if not self._reserve.exists():
             with suppress(OSError):
                 write_atomically(self._reserve, os.urandom(_RESERVE_BYTES))
+
+    def _digest(self) -> None:
+        if self._log.offset - self._digested > _MOST_UNDIGESTED_BYTES:
+            self._digested = self._log.offset
+            write_digest(self._log.path, Digest(self._digested, self.state, self.unsaved_since))

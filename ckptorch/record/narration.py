@@ -37,6 +37,8 @@ def narrate(event: e.Event) -> str | None:
             return f"giving up {event.engine} and starting again on another engine: {event.reason}"
         case e.Notice():
             return f"warning: {event.message}" if event.warning else event.message
+        case e.Ended(phase="queued"):
+            return f"queued again: {event.reason}" if event.reason else "queued again"
         case e.Ended():
             return f"{event.phase}: {event.reason}" if event.reason else event.phase
     return None

@@ -28,6 +28,8 @@ def _command(node: Node) -> str | tuple[str, ...]:
 
 def _signal(node: Node) -> str:
     value = line(node)
+    if value.lower() == "none":
+        return "none"
     names = {name[3:]: str(int(number)) for name, number in signal.Signals.__members__.items()}
     for name, number in names.items():
         if value.upper().removeprefix("SIG") in (name, number):

@@ -76,7 +76,7 @@ JOB_KEYS = {
     "htcondor.inputs": Key(PATTERNS, "Files to send to the execute node."),
     "htcondor.outputs": Key(PATTERNS, "Files to bring back at the end."),
     "htcondor.options": Key(job.SUBMIT_COMMANDS, "More submit commands."),
-    "signal.send": Key(job.SIGNAL, "The signal that makes the program save and exit."),
+    "signal.send": Key(job.SIGNAL, "The signal that makes the program save and exit, or none."),
     "signal.resume": Key(job.COMMAND, "The command that resumes. Default: `command` again."),
     "signal.saved_status": Key(integer(0, 255), "The exit status that means saved and unfinished."),
     "hooks.checkpoint": Key(SCRIPT, "Shell lines to run after each checkpoint."),

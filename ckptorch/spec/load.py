@@ -16,35 +16,33 @@ from ckptorch.spec.model import JobSpec
 from ckptorch.spec.names import name_for_command, valid_name
 from ckptorch.spec.profiles import find_profile
 from ckptorch.spec.reader import read_file
-from ckptorch.spec.settings import Setting, Settings, apply_overrides, read_settings
+from ckptorch.spec.settings import Overrides, Setting, Settings, apply_overrides, read_settings
 from ckptorch.spec.tree import Node, Place, from_python
 from ckptorch.spec.units import format_duration
 
 _NOT_IN_A_PROFILE = ("name", "command", "profile")
 
 
-def load_job(path: Path, overrides: Sequence[str] = ()) -> JobSpec:
-    """The job in a job file. `overrides` are `KEY=VALUE` strings with dotted keys."""
+def load_job(path: Path, overrides: Overrides = ()) -> JobSpec:
+    """The job in a job file."""
     path = Path(os.path.expanduser(path))
     return _resolve(read_file(path), path.parent, overrides, valid_name(path.stem))
 
 
-def job_from_command(
-    command: Sequence[str], workdir: Path, overrides: Sequence[str] = ()
-) -> JobSpec:
+def job_from_command(command: Sequence[str], workdir: Path, overrides: Overrides = ()) -> JobSpec:
     """The job that runs `command` as is, in `workdir`."""
     words = command if isinstance(command, str) else tuple(command)
     return _resolve(from_python({"command": words}, Place("command line")), workdir, overrides)
 
 
 def job_from_mapping(
-    values: Mapping[str, object], base: Path, overrides: Sequence[str] = ()
+    values: Mapping[str, object], base: Path, overrides: Overrides = ()
 ) -> JobSpec:
     """The job that a file in the directory `base` with these keys would describe."""
     return _resolve(from_python(values, Place("job")), base, overrides)
 
 
-def _resolve(root: Node, base: Path, overrides: Sequence[str], name: str | None = None) -> JobSpec:
+def _resolve(root: Node, base: Path, overrides: Overrides, name: str | None = None) -> JobSpec:
     base = Path(os.path.expanduser(base))
     own = _without_nulls(apply_overrides(read_settings(root, JOB_KEYS), overrides, JOB_KEYS))
     if "command" not in own:

@@ -55,7 +55,7 @@ class HtcondorOptions(Struct, frozen=True):
 
 class SignalOptions(Struct, frozen=True):
     send: str = "USR1"
-    """A signal's name without SIG."""
+    """A signal's name without SIG, or `none`."""
     resume: str | tuple[str, ...] | None = None
     saved_status: int = 75
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ckptorch.errors import InputError
 from ckptorch.spec.kinds import PATH, Kind
 from ckptorch.spec.reader import read_value
-from ckptorch.spec.tree import Node, Place, Table, Text, did_you_mean, is_null
+from ckptorch.spec.tree import Node, Place, Table, Text, did_you_mean, from_python, is_null
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ Settings = dict[str, Setting | None]
 """By dotted key; an entry of a table is `env.NAME`. None stands for a key set to null."""
 
 
+Overrides = Mapping[str, object] | Sequence[str]
+"""Values by dotted key, or the `KEY=VALUE` strings of `--set`."""
+
+
 def read_settings(root: Node, keys: Keys) -> Settings:
     if not isinstance(root, Table):
         raise root.place.error(
@@ -45,18 +49,25 @@ def read_settings(root: Node, keys: Keys) -> Settings:
     return settings
 
 
-def apply_overrides(settings: Settings, overrides: Sequence[str], keys: Keys) -> Settings:
-    for override in overrides:
-        place = Place(f"--set {override}" if override.isprintable() else f"--set {override!r}")
-        name, equals, value = override.partition("=")
-        if not equals:
-            raise place.error("expected KEY=VALUE, such as checkpoint.every=5m")
-        name = name.strip()
-        node = _override_value(name, value, place, keys)
+def apply_overrides(settings: Settings, overrides: Overrides, keys: Keys) -> Settings:
+    for name, place, node in _read_overrides(overrides, keys):
         if is_null(node):
             settings = {key: old for key, old in settings.items() if not key.startswith(f"{name}.")}
         settings = settings | read_settings(Table(place, ((Text(place, name), node),)), keys)
     return settings
+
+
+def _read_overrides(overrides: Overrides, keys: Keys) -> Iterator[tuple[str, Place, Node]]:
+    if isinstance(overrides, Mapping):
+        place = Place("overrides")
+        yield from ((name, place, from_python(value, place)) for name, value in overrides.items())
+        return
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        place = Place(f"--set {override}" if override.isprintable() else f"--set {override!r}")
+        name, equals, value = override.partition("=")
+        if not equals:
+            raise place.error("expected KEY=VALUE, such as checkpoint.every=5m")
+        yield name.strip(), place, _override_value(name.strip(), value, place, keys)
 
 
 def _override_value(name: str, value: str, place: Place, keys: Keys) -> Node:

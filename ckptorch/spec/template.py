@@ -10,10 +10,10 @@ from ckptorch.spec.load import job_from_command
 
 _STARTER = """\
 # Submit this with `ckptorch submit FILE`. Only `command` is required.
-command: {command}
+{job}
 
 # The length of one allocation. The job is saved before it ends, and goes on in the next.
-walltime: 1h
+walltime: {walltime}
 
 # resources: {{cpus: 4, memory: 8G}}
 # env: {{OMP_NUM_THREADS: 4}}
@@ -24,9 +24,22 @@ walltime: 1h
 """
 
 
-def starter_job_file(command: Sequence[str]) -> str:
+def starter_job_file(
+    command: Sequence[str], *, name: str | None = None, workdir: str = ".", walltime: str = "1h"
+) -> str:
     """A short commented job file that runs `command` as is."""
-    words = job_from_command(command, Path("/")).command
+    job = job_from_command(command, Path("/"), {"name": name, "walltime": walltime})
+    lines = [f"name: {_scalar(job.name)}", f"command: {_list(job.command)}"]
+    if workdir != ".":
+        lines.append(f"workdir: {_scalar(workdir.replace('$', '$$'))}")
+    return _STARTER.format(job="\n".join(lines), walltime=_scalar(walltime))
+
+
+def _scalar(text: str) -> str:
+    return _list([text])[1:-1]
+
+
+def _list(words: Sequence[str]) -> str:
     # PyYAML quotes whatever any reader could take for something else; escapes keep it on one line.
     escape = not all(
         word.isprintable() and "\N{REPLACEMENT CHARACTER}" not in word for word in words
@@ -38,4 +51,4 @@ def starter_job_file(command: Sequence[str]) -> str:
         allow_unicode=not escape,
         width=math.inf,
     )
-    return _STARTER.format(command=listed.strip())
+    return listed.strip()

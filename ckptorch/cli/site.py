@@ -1,0 +1,106 @@
+"""`doctor` and `setup`."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import click
+
+from ckptorch.api import diagnosis
+from ckptorch.api.diagnosis import Diagnosis
+from ckptorch.api.sources import resolve
+from ckptorch.cli.following import tell_changes
+from ckptorch.cli.options import json_option, set_option
+from ckptorch.cli.terminal import join, note, say, show_json, styled
+from ckptorch.errors import EXIT_FAILURE
+from ckptorch.spec.model import JobSpec
+from ckptorch.submission import choose_scheduler
+
+_VERDICTS = {True: ("ok", "green"), False: ("PROBLEM", "red"), None: ("-", None)}
+
+
+@click.command()
+@click.option(
+    "--on-node",
+    is_flag=True,
+    help="Also submit a small job for each engine, and wait until it has been requeued and ended.",
+)
+@set_option
+@json_option
+def doctor(on_node: bool, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Try each engine and scheduler, and say what to do or to ask an administrator.
+
+    Exits with 70 if no engine works.
+
+    \b
+      ckptorch doctor --on-node --set slurm.partition=short --set setup='module load dmtcp'
+    """
+    model = _model_job(overrides)
+    scheduler = choose_scheduler(model)
+    trials = chain(
+        diagnosis.try_engines(model),
+        diagnosis.try_schedulers(),
+        _try_nodes(model) if on_node else (),
+    )
+    found = list(trials) if as_json else _tell(trials)
+    engine = _first_working(found, "node" if on_node else "engine")
+    if as_json:
+        show_json({"ok": bool(engine), "engine": engine, "scheduler": scheduler, "findings": found})
+    elif engine:
+        say(f"\nReady: jobs go to {scheduler} and run under {engine}.")
+        if not on_node:
+            say("That is for this host. `ckptorch doctor --on-node` tries a real allocation.")
+    else:
+        say(f"\nNo engine works {'on the nodes' if on_node else 'here'}. See the advice above.")
+        if not on_node:
+            say("If the compute nodes differ from this host, try `ckptorch doctor --on-node`.")
+    sys.exit(0 if engine else EXIT_FAILURE)
+
+
+@click.command()
+@json_option
+def setup(as_json: bool) -> None:
+    """Install a working engine for this user, without root, or say what to ask the site for.
+
+    Exits with 70 if no engine works afterwards.
+    """
+    trials = diagnosis.install_engines(_model_job(()), note)
+    found = list(trials) if as_json else _tell(trials)
+    engine = _first_working(found, "engine")
+    if as_json:
+        show_json({"ok": bool(engine), "engine": engine, "findings": found})
+    else:
+        say(f"\nReady: jobs run under {engine}." if engine else "\nNo engine works here yet.")
+    sys.exit(0 if engine else EXIT_FAILURE)
+
+
+def _model_job(overrides: tuple[str, ...]) -> JobSpec:
+    return resolve({"command": ["true"]}, overrides)[0]
+
+
+def _try_nodes(model: JobSpec) -> Iterator[Diagnosis]:
+    from ckptorch.api.probe import probes
+
+    with probes(model) as submitted:
+        note("Waiting for the test jobs. Ctrl-C cancels them.")
+        found = tell_changes([probe.job.directory for probe in submitted])
+        diagnoses = [
+            probe.diagnosis(status) for probe, status in zip(submitted, found, strict=True)
+        ]
+    yield from diagnoses
+
+
+def _tell(trials: Iterable[Diagnosis]) -> list[Diagnosis]:
+    found = []
+    for each in trials:
+        verdict, colour = _VERDICTS[each.ok]
+        subject = f"{each.kind} {each.name}"
+        say(join(styled(f"{verdict:<9}", colour), f"{subject:<19} ", each.message))
+        if each.advice:
+            say(f"{'':<9}-> {each.advice}")
+        found.append(each)
+    return found
+
+
+def _first_working(found: list[Diagnosis], kind: str) -> str | None:
+    return next((each.name for each in found if each.kind == kind and each.ok), None)

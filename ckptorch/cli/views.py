@@ -1,0 +1,158 @@
+"""Statuses in words: is the job safe, and how much would be lost now?"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ckptorch.api.output import last_lines
+from ckptorch.api.status import Status
+from ckptorch.cli.terminal import Styled, columns, count, join, styled
+from ckptorch.record.state import State
+from ckptorch.scheduler import shown_id
+from ckptorch.spec.units import format_duration, format_size
+
+_COLOURS = {
+    "running": "green",
+    "completed": "green",
+    "queued": "cyan",
+    "paused": "yellow",
+    "stopped": "yellow",
+    "failed": "red",
+}
+_HEADINGS = ("NAME", "STATE", "ALLOC", "LEFT", "SAVED", "UNSAVED", "CPU", "MEMORY", "")
+
+Row = tuple[str, object]
+
+
+def whereabouts(state: State) -> str:
+    """An id that is too long to type into the scheduler's own commands only distracts."""
+    shown = shown_id(state.scheduler_id or "")
+    return f"{state.scheduler} as {shown}" if 0 < len(shown) <= 24 else str(state.scheduler)
+
+
+def headline(status: Status) -> Styled:
+    where = f" on {status.host}" if status.state == "running" else ""
+    return join(styled(status.name, bold=True), ": ", _state(status), where)
+
+
+def outcome(status: Status) -> Styled:
+    """For a job that is no longer queued or running."""
+    totals = f" after {count(status.allocations, 'allocation')}" if status.allocations else ""
+    return _block(join(headline(status), totals), [*_trouble(status), *_advice(status)])
+
+
+def details(status: Status) -> Styled:
+    rows = [*_trouble(status), *_safety(status), *_allocation(status), *_means(status)]
+    rows += [("warning", styled(warning, "yellow")) for warning in status.warnings]
+    return _block(headline(status), [*rows, ("directory", status.dir), *_advice(status)])
+
+
+def glimpse(status: Status) -> Styled:
+    """Short enough to redraw below the story of a job that is being followed."""
+    rows = [*_trouble(status), *_safety(status), *_allocation(status)]
+    rows += [("output", line) for line in last_lines(Path(status.dir, "stdout"), 1)]
+    return _block(headline(status), rows)
+
+
+def table(statuses: Sequence[Status]) -> Styled:
+    names = Counter(status.name for status in statuses)
+    rows = (_table_row(each, each.name if names[each.name] == 1 else each.dir) for each in statuses)
+    return columns([[styled(heading, bold=True) for heading in _HEADINGS[:-1]] + [""], *rows])
+
+
+def tally(statuses: Sequence[Status]) -> Styled:
+    states = Counter(status.state for status in statuses)
+    parts = (styled(f"{number} {state}", _COLOURS.get(state)) for state, number in states.items())
+    return join(count(len(statuses), "job"), ": ", join(*parts, by=", "))
+
+
+def _table_row(status: Status, label: str) -> list[object]:
+    saved = ""
+    if status.last_checkpoint_age_s is not None and status.state != "completed":
+        saved = f"{_seconds(status.last_checkpoint_age_s)} ago{', proven' * status.proven}"
+    remark = ""
+    if status.state == "failed":
+        remark = "see status NAME" if status.exit_code is None else f"exit {status.exit_code}"
+    elif status.warnings and status.state != "completed":
+        remark = styled(count(len(status.warnings), "warning"), "yellow")
+    return [
+        label,
+        _state(status),
+        status.allocations,
+        _seconds(status.time_left_s),
+        saved,
+        _seconds(status.unsaved_s),
+        "" if status.cpu_percent is None else f"{status.cpu_percent:.0f}%",
+        "" if status.memory_bytes is None else format_size(status.memory_bytes),
+        remark,
+    ]
+
+
+def _state(status: Status) -> Styled:
+    return styled(status.activity or status.state, _COLOURS.get(status.state))
+
+
+def _trouble(status: Status) -> Iterator[Row]:
+    if status.reason:
+        yield "cause" if status.state == "failed" else "reason", status.reason
+    if status.exit_code:
+        for number, line in enumerate(last_lines(Path(status.dir, "stderr"), 3)):
+            yield "" if number else "stderr", line
+
+
+def _safety(status: Status) -> Iterator[Row]:
+    if status.state == "completed":
+        return
+    if status.last_checkpoint is None:
+        yield "saved", "no usable checkpoint" if status.checkpoints else "no checkpoint yet"
+    else:
+        proof = styled("not proven yet", "yellow")
+        if status.last_proven == status.last_checkpoint:
+            proof = styled("proven", "green")
+        elif status.last_proven:
+            proof = styled(f"{status.last_proven} is proven", "green")
+        age = _seconds(status.last_checkpoint_age_s)
+        yield "saved", join(f"checkpoint {status.last_checkpoint}, {age} ago; ", proof)
+    if status.unsaved_s is not None:
+        yield "at risk", f"{_seconds(status.unsaved_s)} of work, if the node failed now"
+
+
+def _allocation(status: Status) -> Iterator[Row]:
+    restores = count(status.restores, "restore")
+    if status.state != "running":
+        if status.allocations:
+            made = count(status.checkpoints, "checkpoint")
+            yield "so far", f"{count(status.allocations, 'allocation')}, {made}, {restores}"
+        return
+    left = "" if status.time_left_s is None else f", {_seconds(status.time_left_s)} left"
+    yield "allocation", f"number {status.allocations}{left}; {restores} so far"
+    if status.cpu_percent is not None and status.memory_bytes is not None:
+        yield "using", f"{status.cpu_percent:.0f}% CPU, {format_size(status.memory_bytes)}"
+    if status.progress is not None:
+        yield str(status.activity), f"{status.progress:.0%}"
+
+
+def _means(status: Status) -> Iterator[Row]:
+    if status.state in ("queued", "running"):
+        if status.every_s is not None:
+            yield "saves", f"every {format_duration(status.every_s)}: {status.every_reason}"
+        if status.margin_s is not None:
+            margin = format_duration(status.margin_s)
+            yield "last save", f"{margin} before the limit: {status.margin_reason}"
+    if status.engine:
+        yield "engine", status.engine_reason or status.engine
+    if status.scheduler:
+        yield "scheduler", f"{status.scheduler} {status.scheduler_id or ''}"
+
+
+def _advice(status: Status) -> Iterator[Row]:
+    if status.next_command:
+        yield "next", styled(status.next_command, bold=True)
+
+
+def _block(title: Styled, rows: Sequence[Row]) -> Styled:
+    return join(title, *(join(f"  {label:<12}", value) for label, value in rows), by="\n")
+
+
+def _seconds(seconds: float | None) -> str:
+    return "" if seconds is None else format_duration(round(seconds))
