@@ -24,6 +24,7 @@ def create(prefix: Path) -> None:
     metadata.mkdir()
     (metadata / "METADATA").write_text(
         f"Metadata-Version: 2.1\nName: ckptorch\nVersion: {PROJECT['version']}\n"
+        + "".join(f"Requires-Dist: {library}\n" for library in PROJECT["dependencies"])
     )
     with (metadata / "entry_points.txt").open("w") as file:
         for group, entries in PROJECT["entry-points"].items():

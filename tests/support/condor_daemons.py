@@ -53,6 +53,7 @@ SINGULARITY =
 STARTD_DETECT_GPUS =
 ENABLE_URL_TRANSFERS = False
 RUNBENCHMARKS = False
+USER_JOB_WRAPPER = {dir}/job-wrapper
 
 # React in seconds, not minutes.
 NEGOTIATOR_INTERVAL = 2
@@ -68,6 +69,23 @@ STARTER_UPDATE_INTERVAL = 2
 SHUTDOWN_GRACEFUL_TIMEOUT = 5
 """
 
+# A job that asks for file transfer runs as on another machine, which has the system's programs
+# and nothing of the submitter's: no home, no checkout, no virtual environment, and a new /tmp.
+_JOB_WRAPPER = """\
+#!/bin/sh -e
+grep -q '^ShouldTransferFiles = "YES"' "$_CONDOR_JOB_AD" || exec "$@"
+if [ "$1" != hidden ]; then exec unshare -Ucm --keep-caps "$0" hidden "$@"; fi
+shift
+for path in /src /opt/libraries /opt/criu /home /usr/local /tmp; do
+  if [ -d $path ]; then mount -t tmpfs tmpfs $path; fi
+done
+mkdir -p "$_CONDOR_SCRATCH_DIR"
+mount --no-canonicalize --bind . "$_CONDOR_SCRATCH_DIR"
+cd "$_CONDOR_SCRATCH_DIR"
+{node_setup}
+exec setpriv --inh-caps=-all --ambient-caps=-all "$@"
+"""
+
 
 class CondorPool(Cluster):
     """One machine with 16 CPUs. `settings` are further lines of configuration, which win."""
@@ -76,9 +94,17 @@ class CondorPool(Cluster):
         super().__init__()
         self._settings = settings
 
+    def set_up_nodes(self, lines):
+        """Shell lines that shape each transfer job's own mount and user namespaces."""
+        draft = self.dir / "job-wrapper.new"
+        draft.write_text(_JOB_WRAPPER.format(node_setup=lines))
+        draft.chmod(0o755)
+        draft.replace(self.dir / "job-wrapper")
+
     def _start(self):
         for name in ("spool", "execute", "run", "keys", "tokens"):
             (self.dir / name).mkdir(0o700 if name in ("keys", "tokens") else 0o755)
+        self.set_up_nodes("")
         user = getpass.getuser()
         config = _CONFIG.format(dir=self.dir, port=self._reserve_port(), user=user)
         (self.dir / "condor_config").write_text("\n".join([config, *self._settings, ""]))

@@ -1,0 +1,141 @@
+"""All that is asked of HTCondor's daemons. The bindings are slow to import, so that comes late."""
+
+import functools
+import importlib
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ckptorch.errors import InputError, SchedulerError
+from ckptorch.processes import log_tail
+from ckptorch import scheduler as _s
+from ckptorch.scheduler import QueueState
+from ckptorch_htcondor import terms
+
+_RUNNING, _REMOVED, _COMPLETED, _HELD, _SENDING_OUTPUT, _SUSPENDED = range(2, 8)
+_HELD_BY_POLICY = 3
+_ID = ["ClusterId", "ProcId"]
+_HOLD = ["HoldReason", "HoldReasonCode", "HoldReasonSubCode", "NumHoldsByReason", "PeriodicRelease"]
+
+_UNAUTHENTICATED = re.compile(r"authenticat", re.IGNORECASE)
+_UNREACHABLE = re.compile(r"connect|locate|communicat|timed? ?out", re.IGNORECASE)
+TOKEN_ADVICE = (
+    "Bindings that are newer than the pool may need a token: run "
+    "`condor_token_fetch -token ckptorch`, or install the pool's version of `htcondor`."
+)
+
+
+@functools.cache
+def _bindings() -> Any:
+    try:
+        return importlib.import_module("htcondor2")
+    except ImportError as error:
+        raise SchedulerError(f"HTCondor's Python bindings cannot be loaded: {error}.") from error
+
+
+@contextmanager
+def _asking(what: str) -> Iterator[Any]:
+    htcondor = _bindings()
+    try:
+        yield htcondor
+    except (htcondor.HTCondorException, OSError, RuntimeError, ValueError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        unknown_user = _UNAUTHENTICATED.search(cause)
+        raise SchedulerError(
+            f"HTCondor could not {what}: {cause}. {TOKEN_ADVICE if unknown_user else ''}".strip(),
+            transient=not unknown_user and bool(_UNREACHABLE.search(cause)),
+        ) from error
+
+
+def submit(commands: Mapping[str, str]) -> str:
+    with _asking("find its queue") as htcondor:
+        schedd = htcondor.Schedd()
+    try:
+        with _asking("queue the job"):
+            return f"{schedd.submit(htcondor.Submit(dict(commands))).cluster()}.0"
+    except SchedulerError as error:
+        if error.transient:
+            raise
+        raise InputError(str(error)) from error
+
+
+def states(ids: Collection[str]) -> dict[str, QueueState]:
+    if not ids:
+        return {}
+    with _asking("list its queue") as htcondor:
+        schedd = htcondor.Schedd()
+        ads = _own_jobs(schedd, ids, [*_ID, *_HOLD, "JobStatus", "Iwd"])
+        found = {_id_of(ad): _state_of(ad) for ad in ads}
+    if gone := set(ids) - found.keys():
+        with suppress(SchedulerError), _asking("read its history"):  # A site may keep none.
+            for ad in schedd.history(_any_of(gone), [*_ID, "JobStatus"], match=len(gone)):
+                found.setdefault(_id_of(ad), _state_of(ad))
+    return {job: state for job, state in found.items() if state}
+
+
+def remove(job: str) -> None:
+    with _asking(f"remove job {job}") as htcondor:
+        schedd = htcondor.Schedd()
+        if _own_jobs(schedd, [job], _ID):
+            schedd.act(htcondor.JobAction.Remove, _any_of([job]), "via ckptorch")
+
+
+def vacate(global_id: str) -> None:
+    with _asking("requeue the job") as htcondor:
+        job = f"GlobalJobId == {terms.quote(global_id)}"
+        if not htcondor.Schedd().act(htcondor.JobAction.Vacate, job).get("TotalSuccess"):
+            raise SchedulerError("HTCondor's queue takes no orders from this node.")
+
+
+def queue_version() -> str:
+    """Raises unless this user may write to the queue."""
+    with _asking("reach its queue") as htcondor:
+        location = htcondor.Collector().locate(htcondor.DaemonType.Schedd)
+        htcondor.ping(location, "WRITE")
+        return str(location["CondorVersion"]).split()[1]
+
+
+def machines() -> dict[str, bool]:
+    """For each, whether it shares this host's file system."""
+    with _asking("list its machines") as htcondor:
+        here = htcondor.param.get("FILESYSTEM_DOMAIN", "").lower()
+        slots = htcondor.Collector().query(
+            htcondor.AdType.Startd, "DynamicSlot =!= true", ["Machine", "FileSystemDomain"]
+        )
+        return {ad["Machine"]: ad.get("FileSystemDomain", "").lower() == here for ad in slots}
+
+
+def _own_jobs(schedd: Any, ids: Collection[str], attributes: list[str]) -> list[Any]:
+    """A queue that was reset gives the same ids to other people."""
+    mine = _bindings().QueryOpts.DefaultMyJobsOnly
+    return list(schedd.query(_any_of(ids), attributes, opts=mine))
+
+
+def _any_of(ids: Collection[str]) -> str:
+    pairs = (map(int, job.split(".")) for job in ids)
+    return " || ".join(f"(ClusterId == {cluster} && ProcId == {proc})" for cluster, proc in pairs)
+
+
+def _id_of(ad: Any) -> str:
+    return f"{ad['ClusterId']}.{ad['ProcId']}"
+
+
+def _state_of(ad: Any) -> QueueState | None:
+    status = ad["JobStatus"]
+    if status == _COMPLETED:
+        return None
+    if status == _REMOVED:
+        return "cancelled"
+    if status == _HELD and not ("PeriodicRelease" in ad and ad.eval("PeriodicRelease") is True):
+        return _s.Held(_explain_hold(ad))
+    return "running" if status in (_RUNNING, _SENDING_OUTPUT, _SUSPENDED) else "queued"
+
+
+def _explain_hold(ad: Any) -> str:
+    causes = [ad.get("HoldReason", "no reason given")]
+    if ad.get("HoldReasonCode") == _HELD_BY_POLICY:
+        causes.append(log_tail(Path(ad["Iwd"], terms.START_LOG), lines=2))
+    cause = ". ".join(each.rstrip(".") for each in causes if each)
+    return f"Held by HTCondor: {cause}. `ckptorch resume` or `condor_release {_id_of(ad)}` goes on."
