@@ -9,12 +9,14 @@ from setuptools.command.build_ext import build_ext
 
 PROGRAMS = {"ckptorch.native.launcher": "ckptorch/native/launcher.c"}
 LIBRARIES = {
+    "ckptorch.native.libsemaphores": "ckptorch/native/semaphores.c",
     "ckptorch.native.libtracker": "ckptorch/native/tracker.c",
     "ckptorch_criu.libshm": "backends/ckptorch_criu/shm.c",
     "ckptorch_dmtcp.libattributes": "backends/ckptorch_dmtcp/attributes.c",
     "ckptorch_dmtcp.libcompat": "backends/ckptorch_dmtcp/compat.c",
     "ckptorch_dmtcp.libguard": "backends/ckptorch_dmtcp/guard.c",
     "ckptorch_dmtcp.libstream": "backends/ckptorch_dmtcp/stream.c",
+    "ckptorch_dmtcp.libturnstile": "backends/ckptorch_dmtcp/turnstile.c",
     "ckptorch_dmtcp.libzombies": "backends/ckptorch_dmtcp/zombies.c",
 }
 HEADER = "ckptorch/native/interpose.h"

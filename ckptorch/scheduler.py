@@ -7,7 +7,15 @@ from typing import Literal, Protocol, runtime_checkable
 
 from ckptorch.spec.model import Array, JobSpec
 
-QueueState = Literal["queued", "running", "cancelled"]
+
+@dataclass(frozen=True)
+class Held:
+    """In the queue, but not to run until a person acts."""
+
+    reason: str
+
+
+QueueState = Literal["queued", "running", "cancelled"] | Held
 ALIVE = ("queued", "running")
 Ending = Literal["evicted", "expired", "cancelled"]
 

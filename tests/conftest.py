@@ -2,7 +2,9 @@ import os
 
 import pytest
 
-pytest_plugins = ["support.needs", "support.clusters", "support.cmdstan", "support.jobs"]
+pytest_plugins = [
+    f"support.{name}" for name in ("needs", "clusters", "cmdstan", "jobs", "slurm_jobs")
+]
 
 
 def pytest_configure():

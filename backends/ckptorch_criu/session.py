@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from ckptorch import native
 from ckptorch.engine import ImageWriter, Stage
 from ckptorch.errors import EngineError
 from ckptorch.processes import describe_status, log_tail, wait_until
@@ -53,7 +54,8 @@ class CriuSession:
         self._script.chmod(0o700)
 
     def start(self) -> None:
-        self._root = self._stage.launch(preload=[self._stage.provide(shm.LIBRARY)])
+        libraries = [self._stage.provide(each) for each in (native.SEMAPHORES, shm.LIBRARY)]
+        self._root = self._stage.launch(preload=libraries)
 
     def restore(self, timeout: float) -> None:
         pid_file = self._stage.workspace / "root.pid"

@@ -53,7 +53,7 @@ static void on_event(int event, void *data) {
         abort();
     umask(noted.umask);
     for (int kind = 0; kind < RLIM_NLIMITS; kind++)
-        setrlimit(kind, &noted.limits[kind]);
+        prlimit(0, kind, &noted.limits[kind], NULL);
 }
 
 void dmtcp_initialize_plugin(void) {
@@ -61,4 +61,9 @@ void dmtcp_initialize_plugin(void) {
     void (*next)(void) = NEXT(dmtcp_initialize_plugin);
     if (next)
         next();
+}
+
+/* DMTCP's wrapper fails for fewer than 1024 descriptors, and its own restart aborts on that. */
+int setrlimit(__rlimit_resource_t kind, const struct rlimit *limit) {
+    return NEXT(setrlimit)(kind, limit) == 0 ? 0 : prlimit(0, kind, limit, NULL);
 }

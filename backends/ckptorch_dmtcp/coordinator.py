@@ -25,6 +25,7 @@ class Coordinator:
         self._stage = stage
         # The user's own settings might point at a shared coordinator, or add timed checkpoints.
         self.env = {key: value for key, value in stage.env.items() if not key.startswith("DMTCP_")}
+        guard = str(stage.provide(_GUARD))
         with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
             self.address = [
                 "--coord-host",
@@ -41,7 +42,8 @@ class Coordinator:
             ]
             self._pid = stage.container.spawn(
                 [tool(stage, "coordinator"), *self.address[2:], *options],
-                env={**self.env, "LD_PRELOAD": str(stage.provide(_GUARD))},
+                # It makes a folder in TMPDIR before it reads its options.
+                env={**self.env, "LD_PRELOAD": guard, "TMPDIR": str(stage.workspace)},
                 log=Path(os.devnull),  # It would grow by a line at every fork.
                 cwd=str(stage.workspace),
                 helper=True,

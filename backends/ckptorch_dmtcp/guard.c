@@ -7,6 +7,7 @@
 
 #include <errno.h>
 #include <netinet/in.h>
+#include <signal.h>
 #include <stdio.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -51,3 +52,6 @@ int accept(int listener, __SOCKADDR_ARG address, socklen_t *size) {
     errno = ECONNABORTED;
     return -1;
 }
+
+/* It would die of writing to a process that has just been killed. */
+__attribute__((constructor)) static void outlive_peers(void) { signal(SIGPIPE, SIG_IGN); }

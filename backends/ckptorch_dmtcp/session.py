@@ -2,19 +2,26 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
+from ckptorch import native
 from ckptorch.engine import ImageWriter, Stage
 from ckptorch.errors import EngineError
 from ckptorch.processes import describe_status, log_tail, wait_until
 from ckptorch.runtime.tools import FifoDrain
 from ckptorch_dmtcp.coordinator import Coordinator, tool
+from ckptorch_dmtcp.turnstile import Turnstile
 
 _PLUGINS = [
-    Path(__file__).with_name(f"lib{name}.so") for name in ("attributes", "compat", "zombies")
+    Path(__file__).with_name(f"lib{name}.so")
+    for name in ("attributes", "compat", "turnstile", "zombies")
 ]
 _STREAM = Path(__file__).with_name("libstream.so")
 
+_LONGEST_SETTLING_S = 10.0
 _SETTINGS = {
     "DMTCP_GZIP": "0",
     "DMTCP_QUIET": "2",
@@ -33,6 +40,7 @@ class DmtcpSession:
             *("--ckptdir", str(stage.image)),
             *("--tmpdir", str(stage.workspace)),
         ]
+        self._turnstile = Turnstile(stage)
         self._broken: str | None = None
 
     def start(self) -> None:
@@ -41,7 +49,7 @@ class DmtcpSession:
         plugin = ["--with-plugin", ":".join(str(stage.provide(each)) for each in _PLUGINS)]
         stage.launch(
             prefix=["/usr/bin/env", *unset, tool(stage, "launch"), *self._options, *plugin],
-            preload=[stage.provide(_STREAM)],
+            preload=[stage.provide(native.SEMAPHORES), stage.provide(_STREAM)],
             env=_SETTINGS,
         )
 
@@ -50,6 +58,7 @@ class DmtcpSession:
         images = sorted(stage.image.glob("*.dmtcp"))
         log = stage.workspace / "restart.log"
         as_root = ["--no-strict-checking"] if os.geteuid() == 0 else []
+        self._turnstile.close()
         pid = stage.container.spawn(
             [tool(stage, "restart"), *self._options, *as_root, *images],
             env=self._coordinator.env | _SETTINGS,
@@ -71,56 +80,82 @@ class DmtcpSession:
 
         if not wait_until(is_running, timeout, longest_nap=0.05):
             raise EngineError(f"dmtcp_restart hung for {timeout:.0f} s: {log_tail(log, 8)}")
+        self._turnstile.open()
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:
         end = time.monotonic() + timeout
-
-        def check() -> None:
-            self._coordinator.check()
-            if self._stage.exit_status() is not None or not self._stage.is_running():
-                raise EngineError("the job ended during the checkpoint")
-            if time.monotonic() > end:
-                raise EngineError(
-                    f"dmtcp did not save within {timeout:.0f} s. A statically linked child, or a "
-                    "program that uses SIGUSR2, has this effect."
-                )
-
-        while not self._coordinator.request_checkpoint():
-            check()
-            time.sleep(0.01)
-        drain = FifoDrain(image)
+        self._turnstile.close()
         try:
-            # See stream.c: each process writes into a FIFO, and renames it once all have written.
-            seen: set[str] = set()
-            while not seen or not all((self._stage.image / name).exists() for name in seen):
-                check()
-                for fifo in self._stage.image.glob("*.dmtcp.temp"):
-                    if fifo.stem not in seen:
-                        seen.add(fifo.stem)
-                        drain.watch(fifo, fifo.stem)
-                drain.pump(0.002)
-        except EngineError as error:
-            self._broken = f"{error} DMTCP cannot call a checkpoint off, so the job is stuck."
-            raise
-        drain.finish()
-        try:
-            if missed := len(self._stage.container.processes()) - len(seen):
-                raise EngineError(
-                    f"dmtcp left out {missed} of the job's processes. One may have been just "
-                    "ending; otherwise it is statically linked, or has cleared LD_PRELOAD."
-                )
+            self._request_checkpoint(min(timeout, _LONGEST_SETTLING_S))
+            saved = self._drain_images(image, end)
+            if missed := len(self._stage.container.processes()) - saved:
+                raise EngineError(f"dmtcp left out {missed} of the job's processes")
             image.add_directory(self._stage.image)
         except BaseException:
             self.thaw()
             raise
 
     def thaw(self) -> None:
-        for fifo in self._stage.image.glob("*.dmtcp"):
+        frozen = list(self._stage.image.glob("*.dmtcp"))
+        for fifo in frozen:
             fifo.unlink()
+        # Until it has heard from every process, the coordinator turns a fork away, fatally.
+        if frozen:
+            wait_until(self._coordinator.running_processes, _LONGEST_SETTLING_S)
+        self._turnstile.open()
 
     def poll(self) -> int | None:
         self._coordinator.check()
+        self._turnstile.sweep_now_and_then()
         status = self._stage.exit_status()
-        if status is None and self._broken:
+        if self._broken and (status is None or not 0 <= status <= 128):
             raise EngineError(self._broken)
         return status
+
+    def _request_checkpoint(self, timeout: float) -> None:
+        """Only once every process is known to DMTCP, which cannot call a checkpoint off."""
+
+        def is_requested() -> bool:
+            self._check_job()
+            return (
+                self._turnstile.is_clear()
+                and self._coordinator.running_processes() == self._living_processes()
+                and self._coordinator.request_checkpoint()
+            )
+
+        if not wait_until(is_requested, timeout):
+            raise EngineError(
+                "one of the job's processes is not under DMTCP. It is statically linked or "
+                "setuid, or a Go program: use criu."
+            )
+
+    def _drain_images(self, image: ImageWriter, end: float) -> int:
+        """See stream.c: each process writes into a FIFO, and renames it once all have written."""
+        drain, seen = FifoDrain(image), set[str]()
+        try:
+            while not seen or not all((self._stage.image / name).exists() for name in seen):
+                self._check_job()
+                if time.monotonic() > end:
+                    raise EngineError("dmtcp hung, as it does if a program uses SIGUSR2")
+                for fifo in self._stage.image.glob("*.dmtcp.temp"):
+                    if fifo.stem not in seen:
+                        seen.add(fifo.stem)
+                        drain.watch(fifo, fifo.stem)
+                drain.pump(0.002)
+        except EngineError as error:
+            self._broken = f"a checkpoint was its undoing: {error}"
+            raise
+        drain.finish()
+        return len(seen)
+
+    def _check_job(self) -> None:
+        self._coordinator.check()
+        if self._stage.exit_status() is not None or not self._stage.is_running():
+            raise EngineError("the job ended during the checkpoint")
+
+    def _living_processes(self) -> int:
+        living = 0
+        for process in self._stage.container.processes():
+            with suppress(psutil.Error):
+                living += process.status() != psutil.STATUS_ZOMBIE
+        return living

@@ -12,7 +12,7 @@
 
 __attribute__((weak)) pid_t dmtcp_real_to_virtual_pid(pid_t);
 
-enum { MOST_ZOMBIES = 4096, LONGEST_NAP_NS = 10 * 1000 * 1000 };
+enum { MOST_ZOMBIES = 4096, BEING_FILLED = -1, LONGEST_NAP_NS = 10 * 1000 * 1000 };
 
 static struct zombie {
     pid_t pid;
@@ -21,18 +21,26 @@ static struct zombie {
 } zombies[MOST_ZOMBIES];
 static int slots_used;
 
-/* Called while every other thread is suspended. `reap` is the C library's own wait4. */
-void ckptorch_collect_zombies(__typeof__(&wait4) reap) {
+static pid_t same_pid(pid_t pid) { return pid; }
+
+/* Moves a child that has ended, if there is one, into a free slot. */
+static bool keep(pid_t wanted, __typeof__(&wait4) reap, pid_t (*translate)(pid_t)) {
     for (int slot = 0; slot < MOST_ZOMBIES; slot++) {
         struct zombie *zombie = &zombies[slot];
-        if (zombie->pid)
+        if (!__sync_bool_compare_and_swap(&zombie->pid, 0, BEING_FILLED))
             continue;
-        pid_t pid = reap(-1, &zombie->status, WNOHANG, &zombie->usage);
-        if (pid <= 0)
-            return;
-        zombie->pid = dmtcp_real_to_virtual_pid(pid);
-        slots_used = slot < slots_used ? slots_used : slot + 1;
+        __sync_bool_compare_and_swap(&slots_used, slot, slot + 1);
+        pid_t pid = reap(wanted, &zombie->status, WNOHANG, &zombie->usage);
+        __atomic_store_n(&zombie->pid, pid > 0 ? translate(pid) : 0, __ATOMIC_RELEASE);
+        return pid > 0;
     }
+    return false;
+}
+
+/* Called while every other thread is suspended. `reap` is the C library's own wait4. */
+void ckptorch_collect_zombies(__typeof__(&wait4) reap) {
+    while (keep(-1, reap, dmtcp_real_to_virtual_pid))
+        continue;
 }
 
 static void forget_zombies(void) {
@@ -45,7 +53,7 @@ static bool find(pid_t wanted, bool remove, struct zombie *found) {
     for (int slot = 0; slot < slots_used; slot++) {
         *found = zombies[slot];
         pid_t pid = found->pid;
-        if (pid && (wanted <= 0 || wanted == pid) &&
+        if (pid > 0 && (wanted <= 0 || wanted == pid) &&
             (!remove || __sync_bool_compare_and_swap(&zombies[slot].pid, pid, 0)))
             return true;
     }
@@ -80,10 +88,12 @@ pid_t wait(int *status) { return wait4(-1, status, 0, NULL); }
 pid_t waitpid(pid_t pid, int *status, int options) { return wait4(pid, status, options, NULL); }
 pid_t wait3(int *status, int options, struct rusage *use) { return wait4(-1, status, options, use); }
 
-static bool report(idtype_t kind, id_t id, siginfo_t *info, int options) {
+/* Ends never go through DMTCP's waitid, which forgets the child's pid even with WNOWAIT. */
+static bool report_end(pid_t wanted, siginfo_t *info, int options) {
     struct zombie zombie;
-    if (!(options & WEXITED) || (kind != P_PID && kind != P_ALL && kind != P_PGID) ||
-        !find(kind == P_PID ? (pid_t)id : -1, !(options & WNOWAIT), &zombie))
+    if (!find(wanted, false, &zombie))
+        keep(wanted, NEXT(wait4), same_pid);
+    if (!find(wanted, !(options & WNOWAIT), &zombie))
         return false;
     bool exited = WIFEXITED(zombie.status);
     *info = (siginfo_t){.si_signo = SIGCHLD, .si_code = exited ? CLD_EXITED : CLD_KILLED};
@@ -93,16 +103,20 @@ static bool report(idtype_t kind, id_t id, siginfo_t *info, int options) {
 }
 
 int waitid(idtype_t kind, id_t id, siginfo_t *info, int options) {
-    siginfo_t unused;
-    info = info ? info : &unused;
-    for (long pause = 10000; !report(kind, id, info, options); nap(&pause)) {
-        int result = NEXT(waitid)(kind, id, info, options | WNOHANG);
-        if ((result != 0 || !info->si_pid) && report(kind, id, info, options))
-            break;
-        if (result != 0 || info->si_pid || (options & WNOHANG))
-            return result;
+    if ((kind != P_PID && kind != P_ALL) || (options & ~(WNOHANG | WNOWAIT)) != WEXITED || !info)
+        return NEXT(waitid)(kind, id, info, options);
+    pid_t wanted = kind == P_PID ? (pid_t)id : -1;
+    for (long pause = 10000;; nap(&pause)) {
+        errno = 0;
+        if (report_end(wanted, info, options))
+            return 0;
+        if (errno == ECHILD)
+            return -1;
+        if (options & WNOHANG) {
+            info->si_pid = info->si_signo = 0;
+            return 0;
+        }
     }
-    return 0;
 }
 
 __attribute__((constructor)) static void forget_at_each_fork(void) {

@@ -10,8 +10,7 @@ from typing import Any
 
 from ckptorch.errors import InputError, SchedulerError
 from ckptorch.processes import log_tail
-from ckptorch import scheduler as _s
-from ckptorch.scheduler import QueueState
+from ckptorch.scheduler import Held, QueueState
 from ckptorch_htcondor import terms
 
 _RUNNING, _REMOVED, _COMPLETED, _HELD, _SENDING_OUTPUT, _SUSPENDED = range(2, 8)
@@ -129,7 +128,7 @@ def _state_of(ad: Any) -> QueueState | None:
     if status == _REMOVED:
         return "cancelled"
     if status == _HELD and not ("PeriodicRelease" in ad and ad.eval("PeriodicRelease") is True):
-        return _s.Held(_explain_hold(ad))
+        return Held(_explain_hold(ad))
     return "running" if status in (_RUNNING, _SENDING_OUTPUT, _SUSPENDED) else "queued"
 
 

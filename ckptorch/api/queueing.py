@@ -9,7 +9,7 @@ from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.state import State
-from ckptorch.scheduler import ALIVE, shown_id
+from ckptorch.scheduler import ALIVE, Held, shown_id
 from ckptorch.submission import submission_for
 
 
@@ -48,9 +48,12 @@ def dequeue(state: State) -> None:
 
 
 def refuse_if_queued(job: JobDirectory, state: State) -> None:
+    """A job that its scheduler holds is taken out of the queue instead."""
     if state.phase in ("queued", "running") and state.scheduler and state.scheduler_id:
         found = registry.scheduler(state.scheduler).query([state.scheduler_id])
-        if found.get(state.scheduler_id) in ALIVE:
+        if isinstance(found.get(state.scheduler_id), Held):
+            dequeue(state)
+        elif found.get(state.scheduler_id) in ALIVE:
             raise InputError(
                 f"Job {job.name!r} is already in the queue of {state.scheduler}, as "
                 f"{shown_id(state.scheduler_id)}. Pause or cancel it first."

@@ -17,7 +17,7 @@ from ckptorch.record.journal import Journal
 from ckptorch.record.lease import current_owner
 from ckptorch.record.pulse import Activity, read_pulse
 from ckptorch.record.state import State
-from ckptorch.scheduler import shown_id
+from ckptorch.scheduler import Held, shown_id
 from ckptorch.supervisor.lifecycle import fallback_point
 
 ACTIVE = ("queued", "running")
@@ -141,6 +141,8 @@ def _without_owner(state: State, reply: Reply | None) -> tuple[e.Phase, str | No
         found = reply.found.get(state.scheduler_id) if state.scheduler_id in reply.ids else "queued"
         if found == "cancelled":
             return "cancelled", "Cancelled by the scheduler."
+        if isinstance(found, Held):
+            return "paused", found.reason
         if found:
             return "queued", state.reason if state.phase == "queued" else "Its allocation was lost."
     if state.phase == "running":

@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <string.h>
@@ -55,4 +56,17 @@ static inline bool ends_with(const char *text, const char *suffix) {
         return false;
     size_t length = strlen(text), wanted = strlen(suffix);
     return length >= wanted && strcmp(text + length - wanted, suffix) == 0;
+}
+
+/* The job's scratch directory, with a final slash. Every library is in its folder `lib`. */
+static inline const char *scratch(void) {
+    static char directory[PATH_MAX / 2];
+    static bool found;
+    Dl_info self;
+    if (!__atomic_load_n(&found, __ATOMIC_ACQUIRE) && dladdr(directory, &self)) {
+        size_t length = strrchr(self.dli_fname, '/') - strlen("lib") - self.dli_fname;
+        memcpy(directory, self.dli_fname, length < sizeof directory ? length : 0);
+        __atomic_store_n(&found, true, __ATOMIC_RELEASE);
+    }
+    return directory;
 }

@@ -27,19 +27,6 @@ enum precondition { ANY, EXISTS, MISSING };
 enum { SEEN_SLOTS = 8192 };
 static uint64_t seen[SEEN_SLOTS];
 
-/* This library is SCRATCH/lib/libtracker.so. The result ends in a slash. */
-static const char *scratch(void) {
-    static char directory[PATH_MAX / 2];
-    static bool found;
-    Dl_info self;
-    if (!__atomic_load_n(&found, __ATOMIC_ACQUIRE) && dladdr(seen, &self)) {
-        size_t length = strlen(self.dli_fname) - strlen("lib/libtracker.so");
-        memcpy(directory, self.dli_fname, length < sizeof directory ? length : 0);
-        __atomic_store_n(&found, true, __ATOMIC_RELEASE);
-    }
-    return directory;
-}
-
 /* dladdr takes the loader's lock, which is best not first needed in a signal handler. */
 __attribute__((constructor)) static void locate_early(void) { scratch(); }
 

@@ -18,7 +18,7 @@ def isolate(writable: Iterable[Path], private: Path) -> None:
     sandbox. Inside, `private` is empty and writable. Call this before any thread is started.
     """
     workspace = private / "sandbox"
-    (workspace / "private").mkdir(parents=True)
+    (workspace / "private").mkdir(mode=0o700, parents=True)
     linux.enter_namespaces(linux.CLONE_NEWPID | linux.CLONE_NEWNET | linux.CLONE_NEWIPC)
     if child := os.fork():
         os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) % 256)
@@ -32,7 +32,7 @@ def isolate(writable: Iterable[Path], private: Path) -> None:
     if any(workspace.is_relative_to(directory) for directory in lowers):
         # An overlay cannot keep its changes inside the directory that it covers.
         linux.mount("tmpfs", str(workspace), "tmpfs")
-        (workspace / "private").mkdir()
+        (workspace / "private").mkdir(mode=0o700)
     layers = Path(mounts.pin(str(workspace)))
 
     mounts.mount_private_proc_and_shm()

@@ -7,6 +7,12 @@ import pytest
 
 from support.needs import CHECKOUT, require
 
+# The data of each lies beside it.
+MODELS = {
+    "eight_schools": CHECKOUT / "examples" / "cmdstan" / "eight_schools.stan",
+    "shapes": CHECKOUT / "tests" / "stan" / "shapes.stan",
+}
+
 
 @pytest.fixture(scope="session")
 def stan_model():
@@ -18,3 +24,15 @@ def stan_model():
         return Path(subprocess.check_output(command, text=True).strip())
 
     return compiled
+
+
+@pytest.fixture(scope="session")
+def stan_command(stan_model):
+    """`stan_command(model, arguments)` is a whole command for one of `MODELS`, with its data."""
+
+    def command(model, arguments, seed=1):
+        source = MODELS[model]
+        data = ["data", f"file={source.with_suffix('.json')}", "random", f"seed={seed}"]
+        return [str(stan_model(source)), *data, "sample", *arguments.split()]
+
+    return command

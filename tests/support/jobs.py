@@ -16,15 +16,20 @@ import pytest
 PROGRAMS = Path(__file__).parents[1] / "programs"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CKPTORCH = str(Path(sys.executable).with_name("ckptorch"))
-PATIENCE_S = 240
+PATIENCE_S = float(os.environ.get("CKPTORCH_TEST_PATIENCE_S", 240))
 
 IMAGE_ENGINES = [pytest.param(name, marks=pytest.mark.needs(name)) for name in ("criu", "dmtcp")]
+
+
+def program(name, *arguments):
+    return [sys.executable, "-S", str(PROGRAMS / f"{name}.py"), *map(str, arguments)]
 
 
 def wait_for(condition, what="a condition", timeout=PATIENCE_S):
     end = time.monotonic() + timeout
     while not (result := condition()):
-        assert time.monotonic() < end, f"gave up waiting for {what}"
+        if time.monotonic() > end:
+            raise AssertionError(f"gave up waiting for {what}")
         time.sleep(0.03)
     return result
 
@@ -71,6 +76,17 @@ class User:
     def submit(self, command, name="job", **keys):
         self("submit", self.write_job(command, name, **keys))
 
+    def allow(self, steps):
+        """Let programs that use tests/programs/gate.py take this many steps."""
+        (self.root / "gate").write_text(str(steps))
+        (self.root / "gate").replace(self.dir / "gate")
+
+    def lose_namespaces(self):
+        """From now on, commands run as at a site that has switched user namespaces off."""
+        drop = "exec setpriv --inh-caps=-all --ambient-caps=-all"
+        script = f'echo 0 > /proc/sys/user/max_user_namespaces && {drop} "$@"'
+        self.prefix = ["unshare", "-Uc", "--keep-caps", "sh", "-c", script, "sh"]
+
     def copy_example(self, name):
         shutil.copytree(EXAMPLES / name, self.dir, dirs_exist_ok=True)
 
@@ -100,19 +116,30 @@ class User:
                     found.append(json.loads(line[9:]))
         return [event for event in found if event["event"] == kind]
 
+    def until(self, condition, what):
+        try:
+            return wait_for(condition, what)
+        except AssertionError as error:
+            pytest.fail(f"{error}\n{self.log()}")
+
     def wait_for_events(self, kind, count=1, name="job"):
-        wait_for(lambda: len(self.events(kind, name)) >= count, f"{count} x {kind}")
+        self.until(lambda: len(self.events(kind, name)) >= count, f"{count} x {kind}")
 
     def wait_for_output(self, text, name="job"):
-        wait_for(lambda: text in self.stdout(name), f"{text!r} in the output")
+        self.until(lambda: text in self.stdout(name), f"{text!r} in the output")
 
     def wait(self, name="job"):
         """The job's status, once it is neither queued nor running."""
+        patience_ends = time.monotonic() + 2 * PATIENCE_S
         while (status := self.status(name))["state"] in ("queued", "running"):
+            assert time.monotonic() < patience_ends, f"gave up waiting for the end\n{self.log()}"
             seen, end = len(self.events("ended", name)), time.monotonic() + 3
             while len(self.events("ended", name)) == seen and time.monotonic() < end:
                 time.sleep(0.05)
         return status
+
+    def wait_for_exit_of_processes(self):
+        wait_for(lambda: not self.processes(), "the job's processes to end")
 
     def cycle(self, name="job"):
         """Save and stop the job, then restore it."""

@@ -1,0 +1,78 @@
+"""The job's program and its state directory, as both kinds of session see them."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+
+from ckptorch.engine import Stage
+from ckptorch.errors import EngineError
+from ckptorch.files.holdings import Holdings
+from ckptorch.files.paths import is_within
+from ckptorch.processes import log_tail
+
+VARIABLE = "CKPTORCH_STATE_DIR"
+
+Listing = dict[str, tuple[int, int, int]]
+"""The state's files, each with what shows a change to it."""
+
+
+class Program:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._launched = time.monotonic()
+        self._stderr = stage.state_dir.with_name("stderr")
+        self._stderr_at_launch = 0
+        self.resumed = False
+        self.loaded: Listing = {}
+        """The state that the running command was started with."""
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self._launched
+
+    def launch(self, *, resume: bool) -> None:
+        stage = self._stage
+        stage.state_dir.mkdir(mode=0o700, exist_ok=True)
+        self.resumed, self.loaded = resume, self.state()
+        self._stderr_at_launch = self._stderr_size()
+        command = stage.spec.signal.resume if resume else None
+        stage.launch(command=command, env={VARIABLE: str(stage.state_dir)})
+        self._launched = time.monotonic()
+
+    def exit_status(self) -> int | None:
+        running = self._stage.is_running()
+        status = self._stage.exit_status()
+        if status is None and not running:
+            raise EngineError("its processes vanished without an exit status")
+        return status
+
+    def complaint(self) -> str | None:
+        """The last line of stderr, if the running command wrote it."""
+        is_new = self._stderr_size() > self._stderr_at_launch
+        return log_tail(self._stderr, 1) if is_new else None
+
+    def state(self) -> Listing:
+        listing = {}
+        for directory, _, names in os.walk(self._stage.state_dir):
+            for path in (os.path.join(directory, name) for name in names):
+                with suppress(FileNotFoundError):
+                    status = os.lstat(path)
+                    listing[path] = (status.st_ino, status.st_size, status.st_ctime_ns)
+        return listing
+
+    def being_written(self, processes: Iterable[psutil.Process]) -> list[str]:
+        """The state's files that these have open or mapped for writing."""
+        holdings, directory = Holdings(), os.path.realpath(self._stage.state_dir)
+        holdings.scan(process.pid for process in processes)
+        return sorted(path for path in holdings.written if is_within(path, directory))
+
+    def patience_s(self, usual_s: float) -> float:
+        """A margin in the job file says how long the program may need to save."""
+        margin_s = self._stage.spec.checkpoint.margin_s
+        return usual_s if margin_s == "auto" else max(usual_s, margin_s)
+
+    def _stderr_size(self) -> int:
+        return self._stderr.stat().st_size if self._stderr.exists() else 0
