@@ -12,7 +12,7 @@ import psutil
 from victim import Victim
 
 from ckptorch import durable
-from ckptorch.processes import Identity
+from ckptorch.processes import Identity, wait_until
 from ckptorch.record import events as e
 from ckptorch.record import lease
 
@@ -44,16 +44,22 @@ def kill_supervisor(moment: str, job: Victim) -> bool:
 
 def kill_first(words: tuple[str, ...], moment: str, job: Victim) -> bool:
     """Kill the eldest process whose command line has one of `words`."""
-    job.reach(moment)
-    found = [process for line, process in job.family() if any(word in line for word in words)]
-    return _send(signal.SIGKILL, found[:1])
+    job.reach(moment, at_once=moment == "restore")  # Most of a restore is not the engine's.
+
+    def strike() -> bool:
+        found = [process for line, process in job.family() if any(word in line for word in words)]
+        return _send(signal.SIGKILL, found[:1])
+
+    return wait_until(strike, 2, longest_nap=0.002)
 
 
 def kill_command(moment: str, job: Victim) -> bool:
     """As the kernel does when memory runs out. The launcher above it is spared."""
     job.reach(moment)
-    found = [p for line, p in job.family() if "scribe.py" in line and "launcher" not in line]
-    return _send(signal.SIGKILL, found[:1])
+    with suppress(psutil.Error, StopIteration):
+        launcher = next(p for _, p in job.family() if p.name().endswith("launcher"))
+        return _send(signal.SIGKILL, launcher.children()[:1])
+    return False
 
 
 def signal_storm(moment: str, job: Victim) -> bool:
@@ -166,7 +172,7 @@ def fill_disk(job: Victim) -> bool:
 
 
 _HARMS = {"flipped bit": flip, "truncation": truncate, "loss": remove}
-_ENGINE = ("criu dump", "criu restore", "dmtcp_coordinator", "dmtcp_restart")
+_ENGINE = ("criu dump", "criu restore", "dmtcp_co", "dmtcp_restart")
 _STRIKES = {
     "kill -9 of everything": (kill_everything, "any save commit restore rollback"),
     "kill -9 of the supervisor": (kill_supervisor, "any save restore"),

@@ -83,7 +83,7 @@ class Victim(Rig):
 
         self.keep_going_until(has_saved, "a new checkpoint")
 
-    def reach(self, moment: str) -> None:
+    def reach(self, moment: str, *, at_once: bool = False) -> None:
         """Return at a random instant of `any`, `save`, `commit`, `restore` or `rollback`."""
         if moment == "any":
             self.keep_going_until(self.supervisor, "a supervisor")
@@ -106,7 +106,7 @@ class Victim(Rig):
             ),
         }[moment]
         self.keep_going_until(begun, f"a {moment}", _QUICK_NAP_S)
-        time.sleep(self.chance.uniform(0, span_s))
+        time.sleep(0 if at_once else self.chance.uniform(0, span_s))
 
     def is_restoring(self) -> bool:
         self.count(e.Restoring)
@@ -123,13 +123,13 @@ class Victim(Rig):
         return None
 
     def family(self) -> list[tuple[str, psutil.Process]]:
-        """The supervisor's descendants, parents first, each with its command line."""
+        """The supervisor's descendants, parents first, each with its name and command line."""
         found = []
         with suppress(psutil.Error):
             supervisor = self.supervisor()
             for process in supervisor.children(recursive=True) if supervisor else []:
                 with suppress(psutil.Error):
-                    found.append((" ".join(process.cmdline()), process))
+                    found.append((" ".join([process.name(), *process.cmdline()]), process))
         return found
 
     def _is_resumable(self, status: Status) -> bool:

@@ -25,6 +25,8 @@ __all__ = [
     "Job",
     "SchedulerError",
     "Status",
+    "TrialStatus",
+    "WorkerStatus",
     "submit",
     "submit_array",
 ]
@@ -34,6 +36,8 @@ _MODULES = {
     "CheckpointInfo": "status",
     "Job": "job",
     "Status": "status",
+    "TrialStatus": "status",
+    "WorkerStatus": "status",
     "submit": "sources",
     "submit_array": "sources",
 }
@@ -42,6 +46,8 @@ if TYPE_CHECKING:
     from ckptorch.api.job import Job
     from ckptorch.api.sources import submit, submit_array
     from ckptorch.api.status import CheckpointInfo, Status
+    from ckptorch.group.status import WorkerStatus
+    from ckptorch.sweep.results import TrialStatus
 else:
 
     def __getattr__(name):

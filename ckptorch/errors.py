@@ -33,6 +33,12 @@ class EngineError(CkptorchError):
     """An engine could not start, save or restore a job."""
 
 
+class WorkerDiedError(EngineError):
+    def __init__(self, message: str, worker: str | None) -> None:
+        super().__init__(message)
+        self.worker = worker
+
+
 class UnfitNodeError(CkptorchError):
     """This node cannot restore the checkpoint, though another might."""
 

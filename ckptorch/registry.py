@@ -22,6 +22,11 @@ def scheduler(name: str) -> "Scheduler":
     return found
 
 
+def images_processes(name: str) -> bool:
+    """For a job's `engine`. `auto` chooses only among those that do."""
+    return name == "auto" or engine(name).images_processes
+
+
 def engines() -> "dict[str, Engine]":
     """Every engine, the highest priority first."""
     found = _load_all("engine")

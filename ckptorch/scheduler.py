@@ -106,6 +106,17 @@ class Placement(Protocol):
         """Its number in an array of the scheduler's."""
 
 
+@runtime_checkable
+class Spread(Protocol):
+    """An `Allocation` that may have several nodes. Its scheduler says so with `spans_nodes`."""
+
+    def nodes(self) -> list[str]:
+        """This one first. Raises `SchedulerError`."""
+
+    def step(self, node: str) -> list[str]:
+        """A program that runs the rest of its arguments on `node`, with its standard streams."""
+
+
 class Scheduler(Protocol):
     """Built with no arguments."""
 

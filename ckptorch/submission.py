@@ -17,11 +17,15 @@ TASK_VARIABLE = "CKPTORCH_TASK"
 
 
 def choose_scheduler(spec: JobSpec) -> str:
-    if spec.scheduler == "auto":
-        return next(name for name, each in registry.schedulers().items() if not each.unavailable())
-    if reason := registry.scheduler(spec.scheduler).unavailable():
-        raise InputError(f"Scheduler {spec.scheduler} cannot be used here: {reason}")
-    return spec.scheduler
+    name = spec.scheduler
+    if name == "auto":
+        name = next(name for name, each in registry.schedulers().items() if not each.unavailable())
+    elif reason := registry.scheduler(name).unavailable():
+        raise InputError(f"Scheduler {name} cannot be used here: {reason}")
+    spans_nodes = getattr(registry.scheduler(name), "spans_nodes", False)
+    if spec.workers and spec.workers.nodes > 1 and not spans_nodes:
+        raise InputError(f"Scheduler {name} grants one node at a time. Remove workers.nodes.")
+    return name
 
 
 def task_spec(spec: JobSpec, task: int) -> JobSpec:

@@ -32,6 +32,8 @@ case $CRTOOLS_SCRIPT_ACTION in post-dump | pre-resume)
 esac
 """
 
+# A group's connections all lie in its own network. A lone worker's are dropped, and it reconnects.
+_CONNECTIONS = {"group": ["--tcp-established"], "worker": ["--tcp-close"]}
 _LAST_PID = "last-pid"
 _COLLECT_EVERY_S = 0.25
 
@@ -116,13 +118,14 @@ class CriuSession:
         return self._stage.exit_status()
 
     def _run(self, action: str, *options: str) -> None:
-        self._action = action
+        self._action, workers = action, self._stage.spec.workers
         self._frozen.unlink(missing_ok=True)
         argv = [
             self._stage.installation.path,
             action,
             *options,
             *_OPTIONS,
+            *(_CONNECTIONS[workers.recovery] if workers else []),
             *(["--unprivileged"] if os.geteuid() else []),
             f"--images-dir={self._stage.image}",
             f"--work-dir={self._stage.workspace}",

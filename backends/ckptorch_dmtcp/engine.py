@@ -36,6 +36,10 @@ class DmtcpEngine:
     def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
         if "gpu" in traits:
             return gpu.objection(traits["gpu"])
+        if spec.workers and spec.workers.recovery == "group":
+            return Objection("dmtcp cannot save a group of workers as one.", fatal=True)
+        if spec.clonable:
+            return Objection("dmtcp cannot restore a job's clone beside it.", fatal=True)
         for trait, flaw in _CANNOT_ENTER.items():
             if trait in traits:
                 return Objection(f"dmtcp cannot save {traits[trait]}, which {flaw}.", fatal=True)

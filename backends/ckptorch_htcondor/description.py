@@ -33,6 +33,11 @@ _JOINED_BY = {"requirements": "&&", "periodic_release": "||"}
 
 def submit_commands(submission: Submission, *, transfer: bool) -> dict[str, str]:
     spec = submission.spec
+    if transfer and (spec.workers or spec.sweep or spec.clonable):
+        raise InputError(
+            "Workers, a sweep's controller and cloned trials need a shared file system. "
+            "Set `htcondor.transfer: false`."
+        )
     commands = {
         "executable": "/bin/sh",
         "arguments": terms.SCRIPT,
@@ -69,7 +74,7 @@ def _files(transfer: bool) -> dict[str, str]:
 
 
 def _resources(submission: Submission) -> dict[str, str]:
-    wanted = submission.spec.resources
+    wanted = submission.spec.node_resources
     amounts = {
         "request_cpus": wanted.cpus,
         "request_memory": (wanted.memory_bytes or 0) / 2**20,

@@ -90,7 +90,7 @@ class LocalScheduler:
 
 def _parallel(first: Submission, array: Array) -> int:
     slots = max(len(os.sched_getaffinity(0)), _FEWEST_SLOTS)
-    return array.parallel or max(slots // (first.spec.resources.cpus or 1), 1)
+    return array.parallel or max(slots // (first.spec.node_resources.cpus or 1), 1)
 
 
 def _start_driver(plan: driver.Plan) -> Identity:

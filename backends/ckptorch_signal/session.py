@@ -79,7 +79,10 @@ class SignalSession:
             self._saved = self._is_save([status])
         elif status == self._saved_status != 0:
             # On its own timer, or a scheduler's signal. With nothing written it would only loop.
-            self._saved = self._program.state() != self._program.loaded
+            # A rank may have heard of the request from another, which saves for all.
+            workers = self._stage.spec.workers
+            is_rank = workers is not None and workers.recovery == "group"
+            self._saved = is_rank or self._program.state() != self._program.loaded
         if self._saved:
             return None
         # A handler can come and go between two looks, so its absence alone proves nothing.

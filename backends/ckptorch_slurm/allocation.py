@@ -11,6 +11,7 @@ from dataclasses import replace
 from ckptorch.errors import SchedulerError
 from ckptorch.scheduler import Ending, Outlook, Submission
 from ckptorch_slurm import controller, sbatch, script, site
+from ckptorch_slurm.commands import run
 from ckptorch_slurm.controller import Record
 from ckptorch_slurm.own_script import OwnScript, inherited_options
 
@@ -61,6 +62,16 @@ class SlurmAllocation:
         remaining_s = record.ends - time.time() if record.ends else None
         self._learn_grace(record)
         return Outlook(remaining_s, next_poll_s=self._poll_s(), notice=_is_preempted(record))
+
+    def nodes(self) -> list[str]:
+        names = run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+        return sorted(names, key=lambda name: name != self.node)
+
+    def step(self, node: str) -> list[str]:
+        # As under torchrun, workers share all that the job has on their node.
+        sharing = ["--overlap", "--whole", "--cpu-bind=none"]
+        plain = ["--quiet", "--mpi=none", "--export=ALL"]
+        return ["srun", *sharing, *plain, "--nodes=1", "--ntasks=1", f"--nodelist={node}"]
 
     def requeue(self, submission: Submission) -> str:
         options, give_up = submission.spec.slurm.options, time.monotonic() + _OUTAGE_S

@@ -27,6 +27,7 @@ _ADVICE = {
 
 class SlurmScheduler:
     priority = 20
+    spans_nodes = True
 
     def unavailable(self) -> str | None:
         if not (program := shutil.which("sbatch")):

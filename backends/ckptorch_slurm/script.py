@@ -70,19 +70,20 @@ def exclusion(hosts: Iterable[str]) -> list[str]:
 
 def _options(submission: Submission, name: str, output: str | None) -> list[str]:
     spec, (most, least) = submission.spec, time_limits(submission)
-    memory = spec.resources.memory_bytes
+    each_node, nodes = spec.node_resources, spec.workers.nodes if spec.workers else 1
+    memory = each_node.memory_bytes
     values = {
         "job-name": name,
         "output": output or "/dev/null",
         "open-mode": "append",
         "signal": f"B:USR1@{_warning_s(submission, least or most)}",
-        "nodes": 1,
-        "ntasks": 1,
+        "nodes": nodes,
+        "ntasks": nodes,
         "time": most,
         "time-min": least,
-        "cpus-per-task": spec.resources.cpus,
+        "cpus-per-task": each_node.cpus,
         "mem": memory and f"{math.ceil(memory / MIB)}M",
-        "gres": spec.resources.gpus and f"gpu:{spec.resources.gpus}",
+        "gres": each_node.gpus and f"gpu:{each_node.gpus}",
         "partition": spec.slurm.partition,
         "account": spec.slurm.account,
         "qos": spec.slurm.qos,

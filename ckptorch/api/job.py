@@ -64,6 +64,8 @@ class Job:
                 f"Job {self.name!r} is {status.state}, and only a running job can save."
             )
         job, journal = glance(self._path)
+        if job.spec.sweep:
+            raise InputError(f"{self.name!r} is a sweep, which needs no saving. Name a trial.")
         request = job.requests.post("checkpoint")
         try:
             while True:
@@ -120,6 +122,12 @@ class Job:
             return
         with Lease(self._path, "control"):
             queueing.refuse_if_queued(job, job.journal().state)
+            if job.spec.sweep:
+                from ckptorch.sweep.control import trial_jobs
+
+                for trial in trial_jobs(job):
+                    trial.cancel()
+                    trial.remove()
             discard(job)
 
     def _stop(self, kind: Literal["pause", "cancel"], ended: e.Ended) -> Status:
@@ -138,7 +146,25 @@ class Job:
             if state.ticket or (kind == "cancel" and state.phase == "paused"):
                 queueing.dequeue(state)
                 journal.record(ended)
+            if job.spec.sweep:
+                from ckptorch.sweep.control import stop_trials
+
+                stop_trials(job, kind)
         return self.status()
+
+
+def retire(job: Job, reason: str) -> None:
+    """Stop a job for good, and free its checkpoints. One that has ended keeps its own verdict."""
+    job.cancel()
+    directory = open_job(job.directory)
+    with Lease(directory.path, "control"):
+        journal = directory.journal()
+        if kept := tuple(journal.state.checkpoints):
+            journal.record(e.Removed(kept))
+        for store in (directory.checkpoints, *directory.path.glob("workers/*/checkpoints")):
+            remove_tree(store)
+        if journal.state.exit_code is None:
+            journal.record(e.Ended("stopped", reason))
 
 
 def discard(job: JobDirectory) -> None:

@@ -130,6 +130,11 @@ def open_job(
 
 
 def _check_beforehand(spec: JobSpec, check_engine: bool) -> None:
+    if spec.sweep:
+        from ckptorch.sweep.trial_jobs import sampled_spec
+
+        spec = sampled_spec(spec.name, spec.sweep, 0)
+        choose_scheduler(spec)
     if spec.engine != "auto":
         registry.engine(spec.engine)
     if spec.setup:
@@ -149,7 +154,9 @@ def _check_is_same_job(job: JobDirectory, spec: JobSpec) -> bool:
     if not state.has_saved_work and not state.allocations:
         return True
     changes = {
-        "command": old.command != spec.command,
+        "command": old.command != spec.command and not spec.sweep,
+        "sweep": _search(old) != _search(spec),
+        "workers": old.workers != spec.workers,
         "workdir": os.path.isdir(old.workdir) and not os.path.samefile(old.workdir, spec.workdir),
     }
     if state.has_saved_work:
@@ -165,6 +172,12 @@ def _check_is_same_job(job: JobDirectory, spec: JobSpec) -> bool:
             f"Give this one another name, or remove that one: ckptorch rm {shlex.quote(job.name)}"
         )
     return not state.has_saved_work and state.exit_code is None
+
+
+def _search(spec: JobSpec) -> object:
+    """What the trials so far rest on. The rest of a sweep may change, such as `parallel`."""
+    sweep = spec.sweep
+    return sweep and (sweep.job.command, sweep.space, sweep.metric, sweep.policy, sweep.seed)
 
 
 def _already_ended(job: JobDirectory, state: State) -> str:

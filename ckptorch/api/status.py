@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ckptorch.api.queues import Queues, Reply
 from ckptorch.errors import EXIT_FAILURE, EXIT_UNFINISHED
+from ckptorch.group.status import WorkerStatus, worker_statuses
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
@@ -19,6 +20,7 @@ from ckptorch.record.pulse import Activity, read_pulse
 from ckptorch.record.state import State
 from ckptorch.scheduler import Held, shown_id
 from ckptorch.supervisor.lifecycle import fallback_point
+from ckptorch.sweep.results import Results, TrialStatus
 
 ACTIVE = ("queued", "running")
 
@@ -61,6 +63,10 @@ class Status(Struct, frozen=True, kw_only=True):
     every_reason: str | None
     warnings: tuple[str, ...]
     dir: str
+    workers: tuple[WorkerStatus, ...] | None = None
+    trials: tuple[TrialStatus, ...] | None = None
+    """Of a sweep, in the order in which they were made."""
+    best: TrialStatus | None = None
 
     @property
     def exit_status(self) -> int:
@@ -150,11 +156,15 @@ def _without_owner(state: State, reply: Reply | None) -> tuple[e.Phase, str | No
     return "paused", "It left the queue without running."
 
 
-def _next_command(name: str, phase: e.Phase, state: State) -> str | None:
+def _next_command(name: str, phase: e.Phase, state: State, *, is_sweep: bool) -> str | None:
     name = shlex.quote(name)
     if phase in ("paused", "cancelled"):
         return f"ckptorch resume {name}"
-    if phase not in ("failed", "stopped"):
+    if (
+        is_sweep
+        or phase not in ("failed", "stopped")
+        or (state.has_saved_work and not state.checkpoints)
+    ):
         return None
     if state.exit_code is not None:
         return f"ckptorch logs {name} --stderr"
@@ -182,12 +192,15 @@ def _status(
         pulse = read_pulse(job.path)
         if pulse and pulse.total_bytes:
             progress = min(pulse.done_bytes / pulse.total_bytes, 1.0)
+    spec = job.spec
+    workers = spec.workers if spec.workers and not spec.workers.member else None
+    results = Results(job) if spec.sweep else None
     return Status(
         name=job.name,
         state=phase,
         exit_code=state.exit_code,
         reason=reason,
-        next_command=_next_command(job.name, phase, state),
+        next_command=_next_command(job.name, phase, state, is_sweep=bool(results)),
         engine=state.engine,
         engine_reason=state.engine_why,
         scheduler=state.scheduler,
@@ -212,4 +225,7 @@ def _status(
         every_reason=plan.every_why if plan else None,
         warnings=tuple(state.warnings),
         dir=str(job.path),
+        workers=worker_statuses(job, workers, state, phase) if workers else None,
+        trials=tuple(results.statuses.values()) if results else None,
+        best=results.best if results else None,
     )

@@ -38,6 +38,11 @@ def check_job(
     progress: Progress,
 ) -> Report:
     """`time_s` limits a plain run. With None for `writable`, there is no sandbox."""
+    if spec.workers:
+        raise InputError(
+            "`check` tries a single process. To try one worker alone, add "
+            "--set workers=null --set env.RANK=0 --set env.WORLD_SIZE=1."
+        )
     engines = _engines(spec)
     _check_places(spec, writable)
     root = Path(os.path.realpath(tempfile.mkdtemp(prefix="ckptorch-", dir=spec.checkpoint.scratch)))

@@ -21,6 +21,7 @@ SECTIONS = {
         "check": ("check", "Find out whether a program survives repeated restores"),
         "submit": ("launching", "Hand a job to its scheduler"),
         "run": ("launching", "Run one allocation here, in the foreground"),
+        "sweep": ("sweeping", "Run many trials of a command under a policy"),
     },
     "Look": {
         "status": ("looking", "Show all jobs, or how safe one is"),
@@ -28,6 +29,7 @@ SECTIONS = {
         "checkpoints": ("looking", "List a job's checkpoints"),
         "verify": ("looking", "Read and check a job's checkpoints"),
         "report": ("looking", "Write an HTML page on where a job's time went"),
+        "export": ("sweeping", "Print a sweep's trials as CSV or JSON"),
     },
     "Control": {
         "checkpoint": ("control", "Save a running job now"),

@@ -33,7 +33,7 @@ def wait_and_exit(paths: Sequence[Path], *, one: bool, as_json: bool) -> NoRetur
         )
         raise
     note(views.outcome(found[0]) if one else views.tally(found))
-    if one and found[0].state == "completed":
+    if one and found[0].state == "completed" and found[0].trials is None:
         note(f"  {'output':<12}ckptorch logs {shlex.quote(found[0].name)}")
     if as_json:
         show_json(found[0] if one else found)

@@ -29,6 +29,11 @@ from ckptorch.spec.units import format_duration
 dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Only print what would be done; with --json, the resolved job."
 )
+unchecked_option = click.option(
+    "--unchecked",
+    is_flag=True,
+    help="Do not test an engine on this host first. For login nodes unlike the compute nodes.",
+)
 
 
 @click.command(cls=JobCommand)
@@ -36,11 +41,7 @@ dry_run_option = click.option(
 @wait_option
 @dry_run_option
 @json_option
-@click.option(
-    "--unchecked",
-    is_flag=True,
-    help="Do not test an engine on this host first. For login nodes unlike the compute nodes.",
-)
+@unchecked_option
 def submit(source: Source, wait: bool, dry_run: bool, as_json: bool, unchecked: bool) -> None:
     """Hand a job to its scheduler, which carries it across allocations to its end.
 

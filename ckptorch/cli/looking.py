@@ -22,6 +22,7 @@ from ckptorch.cli.options import (
 )
 from ckptorch.cli.terminal import columns, count, join, note, say, show_json, styled
 from ckptorch.errors import DamagedError, InputError
+from ckptorch.group import layout
 from ckptorch.record import index
 from ckptorch.spec.units import format_duration, format_size
 
@@ -67,10 +68,16 @@ def _list_jobs(paths: list[Path], as_json: bool) -> None:
 @name_argument
 @click.option("--stderr", is_flag=True, help="Print its stderr instead of its stdout.")
 @click.option("-f", "--follow", "keep_on", is_flag=True, help="Go on until the job ends or stops.")
-def logs(name: str, stderr: bool, keep_on: bool) -> None:
+@click.option("--rank", metavar="N", help="Of this worker, or of `leader`.  [default: 0]")
+def logs(name: str, stderr: bool, keep_on: bool, rank: str | None) -> None:
     """Print the job's own output, byte for byte, and nothing else."""
     job = open_job(select_job(name))
-    follower = Follower(job.stderr if stderr else job.stdout, sys.stdout.buffer)
+    path = job.stderr if stderr else job.stdout
+    if rank is not None:
+        if rank not in (layout.members(job.spec.workers) if job.spec.workers else ()):
+            raise InputError(f"{job.name!r} has no worker {rank}. `ckptorch status` lists them.")
+        path = layout.member_directory(job.path, rank) / path.name
+    follower = Follower(path, sys.stdout.buffer)
     follower.copy_new()
     if keep_on:
         for _ in follow([job.path]):

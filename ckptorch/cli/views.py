@@ -1,7 +1,7 @@
 """Statuses in words: is the job safe, and how much would be lost now?"""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ckptorch.api.output import last_lines
@@ -10,6 +10,7 @@ from ckptorch.cli.terminal import Styled, columns, count, join, styled
 from ckptorch.record.state import State
 from ckptorch.scheduler import shown_id
 from ckptorch.spec.units import format_duration, format_size
+from ckptorch.sweep.results import ranked
 
 _COLOURS = {
     "running": "green",
@@ -19,6 +20,7 @@ _COLOURS = {
     "stopped": "yellow",
     "failed": "red",
 }
+_MOST_LEADERS = 10
 _HEADINGS = ("NAME", "STATE", "ALLOC", "LEFT", "SAVED", "UNSAVED", "CPU", "MEMORY", "")
 
 Row = tuple[str, object]
@@ -38,20 +40,22 @@ def headline(status: Status) -> Styled:
 def outcome(status: Status) -> Styled:
     """For a job that is no longer queued or running."""
     totals = f" after {count(status.allocations, 'allocation')}" if status.allocations else ""
-    return _block(join(headline(status), totals), [*_trouble(status), *_advice(status)])
+    rows = [*_trouble(status), *_advice(status)]
+    return _with_parts(_block(join(headline(status), totals), rows), status)
 
 
 def details(status: Status) -> Styled:
     rows = [*_trouble(status), *_safety(status), *_allocation(status), *_means(status)]
     rows += [("warning", styled(warning, "yellow")) for warning in status.warnings]
-    return _block(headline(status), [*rows, ("directory", status.dir), *_advice(status)])
+    rows += [("directory", status.dir), *_advice(status)]
+    return _with_parts(_block(headline(status), rows), status)
 
 
 def glimpse(status: Status) -> Styled:
     """Short enough to redraw below the story of a job that is being followed."""
     rows = [*_trouble(status), *_safety(status), *_allocation(status)]
     rows += [("output", line) for line in last_lines(Path(status.dir, "stdout"), 1)]
-    return _block(headline(status), rows)
+    return _with_parts(_block(headline(status), rows), status)
 
 
 def table(statuses: Sequence[Status]) -> Styled:
@@ -61,9 +65,29 @@ def table(statuses: Sequence[Status]) -> Styled:
 
 
 def tally(statuses: Sequence[Status]) -> Styled:
-    states = Counter(status.state for status in statuses)
-    parts = (styled(f"{number} {state}", _COLOURS.get(state)) for state, number in states.items())
-    return join(count(len(statuses), "job"), ": ", join(*parts, by=", "))
+    return join(count(len(statuses), "job"), ": ", _states(each.state for each in statuses))
+
+
+def _states(states: Iterable[str]) -> Styled:
+    counts = Counter(states).items()
+    return join(*(styled(f"{n} {state}", _COLOURS.get(state)) for state, n in counts), by=", ")
+
+
+def _with_parts(block: Styled, status: Status) -> Styled:
+    """Adds a table of the job's workers, or of the sweep's best trials."""
+    rows: list[Sequence[object]] = []
+    if status.workers:
+        rows = [("RANK", "STATE", "RESTORES", "DEATHS", "NODE")]
+        rows += [(w.rank, w.state, w.restores, w.deaths, w.host or "") for w in status.workers]
+    elif status.trials and status.best:
+        values = [each.value for each in ranked(status.trials, "min")]
+        leaders = ranked(status.trials, "min" if status.best.value == values[0] else "max")
+        rows = [("TRIAL", "STATE", "STEP", "VALUE", *status.best.params)]
+        rows += [
+            (each.id, each.state, each.step, f"{each.value:.6g}", *each.params.values())
+            for each in leaders[:_MOST_LEADERS]
+        ]
+    return join(block, "\n\n", columns(rows)) if rows else block
 
 
 def _table_row(status: Status, label: str) -> list[object]:
@@ -101,7 +125,7 @@ def _trouble(status: Status) -> Iterator[Row]:
 
 
 def _safety(status: Status) -> Iterator[Row]:
-    if status.state == "completed":
+    if status.state == "completed" or status.trials is not None:
         return
     if status.last_checkpoint is None:
         yield "saved", "no usable checkpoint" if status.checkpoints else "no checkpoint yet"
@@ -119,6 +143,9 @@ def _safety(status: Status) -> Iterator[Row]:
 
 def _allocation(status: Status) -> Iterator[Row]:
     restores = count(status.restores, "restore")
+    if status.trials is not None:
+        yield "trials", _states(each.state for each in status.trials) or "none yet"
+        return
     if status.state != "running":
         if status.allocations:
             made = count(status.checkpoints, "checkpoint")

@@ -4,6 +4,7 @@ A checkpoint says nothing of paths that the job reached later, so a rollback tak
 """
 
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -30,6 +31,11 @@ class Ledger:
         self._log: RecordLog[_Origin] = RecordLog(directory / "files.log", _Origin, FORMAT)
         self._data = directory / "originals.bin"
         self.origins = {origin.path: origin.entry for origin in self._log.read_new()}
+
+    def copy_to(self, directory: Path) -> None:
+        for path in (self._log.path, self._data):
+            if path.exists():
+                shutil.copy(path, directory)
 
     def add(self, origins: Mapping[str, Entry | None]) -> None:
         if origins:

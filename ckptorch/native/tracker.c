@@ -30,6 +30,12 @@ static uint64_t seen[SEEN_SLOTS];
 /* dladdr takes the loader's lock, which is best not first needed in a signal handler. */
 __attribute__((constructor)) static void locate_early(void) { scratch(); }
 
+/* A sweep reads a trial's metrics as they come, and stdio would hold back whole blocks of them. */
+__attribute__((constructor)) static void print_promptly(void) {
+    if (getenv("CKPTORCH_TRIAL"))
+        setvbuf(stdout, NULL, _IOLBF, 0);
+}
+
 static bool make_absolute(char result[PATH_MAX], int directory, const char *path) {
     if (is_null(path) || !*path)
         return false;

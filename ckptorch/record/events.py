@@ -72,6 +72,8 @@ class Saved(_Event, frozen=True):
     new_bytes: int = 0
     new_files: tuple[str, ...] = ()
     """Relative to the checkpoint directory."""
+    members: dict[str, int] = {}
+    """If workers save by themselves: the number that each has for its part of this checkpoint."""
 
 
 class Proven(_Event, frozen=True):
@@ -89,7 +91,7 @@ class Removed(_Event, frozen=True):
 
 
 class Rewound(_Event, frozen=True):
-    """A person chose the checkpoint to go on from."""
+    """The checkpoint to go on from was chosen. 0 stands for the beginning."""
 
     number: int
 
@@ -98,6 +100,13 @@ class Setback(_Event, frozen=True):
     kind: SetbackKind
     reason: str
     number: int | None = None
+    worker: str | None = None
+    host: str | None = None
+    """If that is not the allocation's own."""
+
+
+class Advanced(_Event, frozen=True):
+    """Work was done that needs no checkpoint."""
 
 
 class Abandoned(_Event, frozen=True):
@@ -136,5 +145,5 @@ class Ended(_Event, frozen=True):
 
 Event = (
     Submitted | Queued | Began | Started | Restoring | Restored | Planned | Saved | Proven
-    | Condemned | Removed | Rewound | Setback | Abandoned | Notice | Answered | Ended
+    | Condemned | Removed | Rewound | Setback | Advanced | Abandoned | Notice | Answered | Ended
 )  # fmt: skip

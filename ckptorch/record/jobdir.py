@@ -1,6 +1,7 @@
 """The layout of a job's directory, and what it says about the job that does not change."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from ckptorch import durable
 from ckptorch.errors import InputError
+from ckptorch.files.paths import remove_tree
 from ckptorch.record.journal import Journal
 from ckptorch.record.requests import Requests
 from ckptorch.spec.model import JobSpec
@@ -15,6 +17,7 @@ from ckptorch.spec.model import JobSpec
 FORMAT = 1
 DEFAULT_HOME = ".ckptorch"
 LOG = "ckptorch.log"
+_VIEW = "view.json"
 
 
 class _Description(Struct, frozen=True):
@@ -30,6 +33,12 @@ class View(Struct, frozen=True):
 
     workdir: str
     directory: str
+    scratch: str | None = None
+    """Set where clones share one view, and so cannot all have their scratch where they see it."""
+
+
+def fix_view(directory: Path, view: View) -> None:
+    durable.write_atomically(directory / _VIEW, durable.encode(view, FORMAT))
 
 
 class JobDirectory:
@@ -48,8 +57,14 @@ class JobDirectory:
         return os.path.exists(path / "job.json")
 
     @classmethod
-    def create(cls, path: Path, spec: JobSpec, stdin: str | None = None) -> "JobDirectory":
-        """All at once, or not at all."""
+    def create(
+        cls,
+        path: Path,
+        spec: JobSpec,
+        stdin: str | None = None,
+        fill: Callable[[Path], None] = lambda _: None,
+    ) -> "JobDirectory":
+        """All at once, or not at all. `fill` may add files to the directory before it appears."""
         path = Path(os.path.abspath(path))
         description = _Description(os.urandom(6).hex(), spec, str(path), stdin)
         draft = path.with_name(f".new-{description.id}")
@@ -57,12 +72,11 @@ class JobDirectory:
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.mkdir(mode=0o700)
             durable.write_atomically(draft / "job.json", durable.encode(description, FORMAT))
+            fill(draft)
             draft.rename(path)
             durable.sync_directory(path.parent)
         except OSError as error:
-            if draft.exists():
-                (draft / "job.json").unlink(missing_ok=True)
-                draft.rmdir()
+            remove_tree(draft)
             raise InputError(
                 f"Cannot create {path}: {error.strerror}. Give the job another name, or set "
                 "CKPTORCH_HOME to a directory that you can write and the compute nodes can see."
@@ -113,9 +127,9 @@ class JobDirectory:
     def location(self) -> View:
         return View(os.path.realpath(self.spec.workdir), os.path.realpath(self.path))
 
-    def view(self) -> View:
-        """Fixed by the first call."""
-        file = self.path / "view.json"
+    def view(self, first: View | None = None) -> View:
+        """Fixed by the first call, by default as the job's location."""
+        file = self.path / _VIEW
         if not file.exists():
-            durable.write_atomically(file, durable.encode(self.location(), FORMAT))
+            fix_view(self.path, first or self.location())
         return durable.decode(file.read_bytes(), View, FORMAT, file)

@@ -31,8 +31,11 @@ def narrate(event: e.Event) -> str | None:
             return f"checkpoint {event.number} is proven by a trial restore"
         case e.Condemned():
             return f"checkpoint {event.number} is marked bad"
+        case e.Setback(kind="crash", worker=str(worker)):
+            return f"worker {worker} died: {event.reason}"
         case e.Setback():
-            return f"{_SETBACKS[event.kind]}: {event.reason}"
+            whose = f"worker {event.worker}: " if event.worker else ""
+            return f"{whose}{_SETBACKS[event.kind]}: {event.reason}"
         case e.Abandoned():
             return f"giving up {event.engine} and starting again on another engine: {event.reason}"
         case e.Notice():

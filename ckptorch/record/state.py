@@ -35,6 +35,8 @@ class State(Struct):
     interruptions: int = 0
     used_s: float = 0.0
     restore_s: float | None = None
+    deaths: dict[str, int] = {}
+    """By worker."""
 
     checkpoints: dict[int, Checkpoint] = {}
     """Those that are kept, by number."""
@@ -89,6 +91,10 @@ class State(Struct):
             case e.Removed():
                 for number in event.numbers:
                     self.checkpoints.pop(number, None)
+            case e.Rewound(number=0):
+                self.rewound_to, self.has_saved_work = 0, False
+            case e.Advanced():
+                self.fruitless_allocations = 0
             case e.Rewound() if event.number in self.checkpoints:
                 self.checkpoints[event.number].bad = None
                 self.rewound_to = event.number
@@ -118,9 +124,11 @@ class State(Struct):
 
     def _count(self, setback: e.Setback) -> None:
         if setback.kind == "unfit":
-            self.unfit_hosts.append(self.host or "")
+            self.unfit_hosts.append(setback.host or self.host or "")
         elif setback.kind in ("restore", "crash"):
             self.crashes += setback.kind == "crash"
+            if setback.worker and setback.kind == "crash":
+                self.deaths[setback.worker] = self.deaths.get(setback.worker, 0) + 1
             if setback.number in self.checkpoints:
                 self.checkpoints[setback.number].failures += 1
             else:

@@ -1,4 +1,4 @@
-"""Charts in SVG. Time runs from left to right, in seconds since the job's submission."""
+"""Charts in SVG. Time runs from left to right: in steps, or in seconds since submission."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +25,41 @@ class Mark(NamedTuple):
     end: float
     style: str
     tooltip: str
+
+
+class Curve(NamedTuple):
+    points: Sequence[tuple[float, float]]
+    style: str
+    tooltip: str
+
+
+def curves(title: str, drawn: Sequence[Curve], marked_steps: Sequence[float]) -> Element:
+    """Values by step. Those far outside the others are drawn on the edge."""
+    top, bottom = 12, 320
+    values = sorted(value for curve in drawn for _, value in curve.points)
+    lower, upper = values[len(values) // 10], values[-1 - len(values) // 10]
+    reach = 5 * (upper - lower) or math.inf
+    low, high = max(values[0], lower - reach), min(values[-1], upper + reach)
+    last = max(step for curve in drawn for step, _ in curve.points)
+    across, up = _scale(last, _LEFT, _WIDTH - _RIGHT), _scale(high - low, bottom, top)
+    parts = []
+    for step in dict.fromkeys([*(marked_steps or range(0, int(last), int(last) // 8 + 1)), last]):
+        parts.append(tag("line", x1=across(step), x2=across(step), y1=top, y2=bottom))
+        parts.append(tag("text", f"{step:g}", x=across(step), y=bottom + 15, text_anchor="middle"))
+    for rise in ((high - low) * quarter / 4 for quarter in range(5)):
+        parts.append(tag("line", x1=across(0), x2=across(last), y1=up(rise), y2=up(rise)))
+        parts.append(
+            tag("text", f"{low + rise:.4g}", x=_LEFT - 6, y=up(rise) + 4, text_anchor="end")
+        )
+    for curve in drawn:
+        spots = [(across(step), up(min(max(v, low), high) - low)) for step, v in curve.points]
+        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in spots)
+        parts.append(tag("polyline", tag("title", curve.tooltip), points=path, class_=curve.style))
+        x, y = spots[-1]
+        parts.append(
+            tag("circle", tag("title", curve.tooltip), cx=x, cy=y, r=3, class_=curve.style)
+        )
+    return _svg(title, _WIDTH, bottom + 20, *parts)
 
 
 def share_bar(shares: Mapping[str, float]) -> Element:

@@ -59,7 +59,7 @@ def time_spent(history: History) -> Element | None:
         for use, seconds in spent.items()
     }
     bar = charts.share_bar({use: seconds / total_s for use, seconds in spent.items()})
-    return section("Where the time went", bar, _legend(labels))
+    return section("Where the time went", bar, legend(labels))
 
 
 def timeline(history: History) -> Element | None:
@@ -95,8 +95,8 @@ def checkpoint_costs(history: History) -> Element | None:
             for style, field in styles.items()
         }
         plot = charts.lines(title, series, history.end - history.start, unit, base)
-        legend = _legend({style: fields[field] for style, field in styles.items()})
-        return tag("div", tag("h3", title), plot, legend)
+        key = legend({style: fields[field] for style, field in styles.items()})
+        return tag("div", tag("h3", title), plot, key)
 
     sizes = {"logical_bytes": "whole checkpoint", "new_bytes": "newly written"}
     times = {"pause_s": "job paused", "durable_s": "until durable"}
@@ -106,7 +106,15 @@ def checkpoint_costs(history: History) -> Element | None:
 
 def faults(history: History) -> Element | None:
     rows = [(_date(fault.at), _describe(fault)) for fault in history.faults]
-    return _listing("Faults and warnings", ("when", "what"), rows)
+    return listing("Faults and warnings", ("when", "what"), rows)
+
+
+def workers(status: Status) -> Element | None:
+    rows = [
+        (str(each.rank), each.state, str(each.restores), str(each.deaths), each.host or "")
+        for each in status.workers or ()
+    ]
+    return listing("Workers", ("rank", "state", "restores", "deaths", "node"), rows)
 
 
 def allocations(history: History) -> Element | None:
@@ -123,7 +131,7 @@ def allocations(history: History) -> Element | None:
         for number, stay in enumerate(history.stays, 1)
     ]
     headings = ("number", "began", "node", "queued for", "length", "checkpoints", "end")
-    return _listing("Allocations", headings, rows)
+    return listing("Allocations", headings, rows)
 
 
 def settings(spec: JobSpec, status: Status) -> Element:
@@ -140,7 +148,7 @@ def settings(spec: JobSpec, status: Status) -> Element:
     return section("Job", table((), [row for row in rows.items() if row[1] is not None]))
 
 
-def _listing(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Element | None:
+def listing(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Element | None:
     if not rows:
         return None
     listed = table(headings, rows)
@@ -149,7 +157,7 @@ def _listing(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]])
     return section(title, listed)
 
 
-def _legend(labels: Mapping[str, str]) -> Element:
+def legend(labels: Mapping[str, str]) -> Element:
     entries = (tag("span", tag("i", class_=style), label) for style, label in labels.items())
     return tag("div", *entries, class_="legend")
 

@@ -16,6 +16,8 @@ from ckptorch.errors import EngineError, UnfitNodeError
 from ckptorch.files.holdings import Holdings
 from ckptorch.files.keeper import FileKeeper
 from ckptorch.files.paths import PathMap, is_within
+from ckptorch.group.layout import is_one_image, raise_if_killed
+from ckptorch.group.one_image import Group
 from ckptorch.processes import log_tail
 from ckptorch.record.events import Saved
 from ckptorch.record.jobdir import JobDirectory
@@ -24,7 +26,7 @@ from ckptorch.runtime import fitness
 from ckptorch.runtime.environment import Environment
 from ckptorch.runtime.image import StoredImage, empty_directory, unpacked
 from ckptorch.runtime.manifest import Manifest
-from ckptorch.runtime.scratch import Scratch, scratch_path
+from ckptorch.runtime.scratch import Scratch, places, scratch_path
 from ckptorch.runtime.stage import JobStage
 from ckptorch.sandbox.container import Container, NamespaceError
 from ckptorch.store import Store
@@ -76,18 +78,17 @@ class Execution:
         self._running_since = time.monotonic()
         self._memory = 0
 
-        self.scratch = resources.enter_context(Scratch(scratch_path(job)))
+        self.scratch = resources.enter_context(Scratch(scratch_path(job), job.view().scratch))
         self.store = Store(job.checkpoints, staging=self.scratch.path)
-        view, now = job.view(), job.location()
-        places = {view.workdir: now.workdir, view.directory: now.directory}
-        self._container = self._contain(places)
+        view, now, known = job.view(), job.location(), places(job)
+        self._container = self._contain(known)
         resources.callback(self._container.close)
 
-        private = [str(self.scratch.tmp), str(self.scratch.lib)]
+        private = list(map(str, self.scratch.inside.saved))
         if self._container.has_namespaces:
             private.append(_SHM)
-            places[_SHM] = f"{self._container.root}{_SHM}"
-        self._paths = PathMap(places)
+            known[_SHM] = f"{self._container.root}{_SHM}"
+        self._paths = PathMap(known)
         policy = job.spec.checkpoint
         shares_shm = any(is_within(path, _SHM) for path in (view.workdir, view.directory))
         self._state_globs: list[str] = []
@@ -105,7 +106,7 @@ class Execution:
             paths=self._paths,
             workdir=view.workdir,
             private=private,
-            exempt=[str(self.scratch.path), *([] if shares_shm else [_SHM])],
+            exempt=[str(self.scratch.inside.path), *([] if shares_shm else [_SHM])],
             policy=policy,
             warn=warn,
         )
@@ -113,6 +114,9 @@ class Execution:
         self._stage = JobStage(
             job, means.installation, means.environment, self.scratch, self._container, warn
         )
+        self._group = Group(job, self.scratch, self._container) if is_one_image(job.spec) else None
+        if self._group:
+            self._stage.command = self._group.command()
         self._session = self._engine.session(self._stage)
         self._self_saving = self._session if isinstance(self._session, SelfSaving) else None
 
@@ -173,6 +177,12 @@ class Execution:
         self._files.check()
         running = self._self_saving or self._stage.is_running()
         status = self._session.poll()
+        if self._group:
+            ended = status is not None
+            if (status := self._group.exit_status(all_ended=ended)) is None and ended:
+                raise EngineError("the shell that waits for its workers was killed")
+        elif status is not None and self._stage.spec.workers:
+            raise_if_killed(status, self._stage.spec.workers.member)
         if status is None and not running and not self._stage.is_running():
             details = log_tail(self._stage.launch_log)
             raise EngineError(f"its processes vanished without an exit status. {details}".strip())
@@ -202,6 +212,8 @@ class Execution:
             try:
                 self._session.freeze(image, timeout or _time_limit(memory))
                 self.frozen = True
+                if self._group:
+                    self._group.check_cut()
                 blobs, clocks = image.blobs(), self._container.clocks()
                 holdings.scan(process.pid for process in self.processes())
                 self._files.capture(snapshot, writer, holdings)
@@ -255,19 +267,24 @@ class Execution:
         finally:
             self.transfer = None
 
-    def _contain(self, places: dict[str, str]) -> Container:
-        moved = {known: now for known, now in places.items() if known != now}
+    def _contain(self, known: dict[str, str]) -> Container:
+        moved = {seen: now for seen, now in known.items() if seen != now}
         if not self._engine.images_processes:
             return Container(namespaces=False)
         # The container's own /dev/shm would hide these.
-        hidden = {p: p for p in (*places, str(self.scratch.path)) if is_within(p, _SHM)}
+        binds = {path: path for path in known if is_within(path, _SHM)} | moved
         clocks = self.origin.clocks if self.origin else None
         try:
-            return Container(namespaces=True, binds=hidden | moved, clocks=clocks)
+            return Container(
+                namespaces=True,
+                binds=binds,
+                clocks=clocks,
+                own_network=is_one_image(self._job.spec),
+            )
         except NamespaceError as error:
-            for known, now in moved.items():
+            for seen, now in moved.items():
                 raise UnfitNodeError(
-                    f"The job knows {now} as {known}, and this node {error}. Move it back."
+                    f"The job knows {now} as {seen}, and this node {error}. Move it back."
                 ) from error
         return Container(namespaces=False)
 

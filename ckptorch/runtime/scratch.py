@@ -21,17 +21,40 @@ def scratch_path(job: JobDirectory) -> Path:
     return Path(os.path.realpath(job.spec.checkpoint.scratch), f"ckptorch-{job.id}")
 
 
-class Scratch:
-    """A context manager: empty on entry, and gone on exit."""
+def places(job: JobDirectory) -> dict[str, str]:
+    """The job's directories, by the paths that its processes know them under."""
+    view, now, scratch = job.view(), job.location(), str(scratch_path(job))
+    return {
+        view.workdir: now.workdir,
+        view.directory: now.directory,
+        view.scratch or scratch: scratch,
+    }
 
+
+class Layout:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.tmp = path / "tmp"
         self.lib = path / "lib"
+        self.members = path / "members"
         self.mailbox = path / "mailbox"
         self.image = path / "image"
         self.engine = path / "engine"
         self.exit_report = path / "exit"
+
+    @property
+    def saved(self) -> tuple[Path, ...]:
+        """The directories that are part of every checkpoint."""
+        return self.tmp, self.lib, self.members
+
+
+class Scratch(Layout):
+    """A context manager: empty on entry, and gone on exit."""
+
+    def __init__(self, path: Path, seen_at: str | None = None) -> None:
+        super().__init__(path)
+        self.inside = Layout(Path(seen_at or path))
+        """As the job's processes see it."""
         self._lock = -1
 
     def __enter__(self) -> "Scratch":
@@ -47,7 +70,7 @@ class Scratch:
             self._end_survivors()
             for path in leftovers:
                 remove_tree(path) if path.is_dir() else path.unlink()
-        for directory in (self.tmp, self.lib, self.mailbox, self.image, self.engine):
+        for directory in (*self.saved, self.mailbox, self.image, self.engine):
             directory.mkdir(mode=0o700)
         return self
 

@@ -27,6 +27,7 @@ class JobStage:
         warn: Callable[[str], None],
     ) -> None:
         self.spec = job.spec
+        self.command = self.spec.command
         self.installation = installation
         self.container = container
         self.env = {**environment.variables, MARKER: str(scratch.path)}
@@ -48,7 +49,7 @@ class JobStage:
         if not copy.exists():
             shutil.copyfile(library, copy)
             copy.chmod(0o700)
-        return copy
+        return self._scratch.inside.lib / library.name
 
     def launch(
         self,
@@ -66,7 +67,8 @@ class JobStage:
         variables = {
             **self.env,
             "PWD": workdir,
-            "TMPDIR": self.spec.env.get("TMPDIR", str(self._scratch.tmp)),
+            "TMPDIR": self.spec.env.get("TMPDIR", str(self._scratch.inside.tmp)),
+            MARKER: str(self._scratch.inside.path),
             "LD_PRELOAD": ":".join(str(library) for library in libraries if library),
             **(env or {}),
         }
@@ -77,14 +79,14 @@ class JobStage:
         ]
         launcher: list[str | Path] = [
             self.provide(native.LAUNCHER),
-            self._scratch.exit_report,
+            self._scratch.inside.exit_report,
             *stdio,
         ]
         self._scratch.exit_report.unlink(missing_ok=True)
         if self.container.has_namespaces:
             self._skip_low_pids()
         return self.container.spawn(
-            [*prefix, *launcher, *argv_of(command or self.spec.command)],
+            [*prefix, *launcher, *argv_of(command or self.command)],
             env=variables,
             cwd=workdir,
             log=self.launch_log,

@@ -16,7 +16,7 @@ from ckptorch.processes import describe_status, log_tail, python_command, wait_u
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.runtime.execution import Execution, Means, execute
 from ckptorch.runtime.manifest import Manifest, read_manifest
-from ckptorch.runtime.scratch import scratch_path
+from ckptorch.runtime.scratch import places, scratch_path
 from ckptorch.sandbox import linux
 from ckptorch.sandbox.isolation import isolate
 from ckptorch.store import Store
@@ -71,8 +71,7 @@ def main() -> None:
 
 def _rehearse(order: Order) -> Verdict:
     job = JobDirectory(Path(order.job))
-    view, now, scratch = job.view(), job.location(), scratch_path(job)
-    paths = PathMap({view.workdir: now.workdir, view.directory: now.directory})
+    now, scratch, paths = job.location(), scratch_path(job), PathMap(places(job))
     try:
         manifest = read_manifest(Store(job.checkpoints), order.number)
     except CkptorchError as error:
@@ -80,7 +79,7 @@ def _rehearse(order: Order) -> Verdict:
     shared = {
         Path(paths.outside(path)): entry
         for path, entry in manifest.files.items()
-        if not is_within(path, str(scratch)) and not is_within(path, "/dev/shm")
+        if not is_within(paths.outside(path), str(scratch)) and not is_within(path, "/dev/shm")
     }
     writable = {Path(now.workdir), job.path, job.checkpoints, *(path.parent for path in shared)}
     try:

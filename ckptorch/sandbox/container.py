@@ -27,7 +27,8 @@ class Container:
     """An init process and its descendants.
 
     With `namespaces` they get their own PIDs, /dev/shm and clocks, and see each directory in
-    `binds` at the path that is its key. Process ids passed in and out are the container's own.
+    `binds` at the path that is its key. `own_network` leaves them only a loopback of their own.
+    Process ids passed in and out are the container's own.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Container:
         namespaces: bool,
         binds: Mapping[str, str] | None = None,
         clocks: Mapping[int, int] | None = None,
+        own_network: bool = False,
     ) -> None:
         self.has_namespaces = namespaces
         self._helpers: set[int] = set()
@@ -59,8 +61,9 @@ class Container:
                 start_new_session=True,
                 cwd="/",
             )
+        plan = {"namespaces": namespaces, "binds": binds}
         try:
-            self._exchange({"namespaces": namespaces, "binds": binds, "clocks": dict(clocks or {})})
+            self._exchange(plan | {"clocks": dict(clocks or {}), "network": own_network})
         except EngineError as error:
             self.close()
             raise NamespaceError(f"cannot set up user and PID namespaces ({error})") from error

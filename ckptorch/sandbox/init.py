@@ -52,8 +52,10 @@ def _shift_clocks(clocks: "dict[int, int]") -> None:
         linux.write_setting("/proc/self/timens_offsets", f"{clock} {seconds} {rest}")
 
 
-def _become_pid_1(binds: "dict[str, str]", clocks: "dict[int, int] | None") -> None:
-    linux.enter_namespaces(linux.CLONE_NEWPID)
+def _become_pid_1(binds: "dict[str, str]", clocks: "dict[int, int] | None", network: bool) -> None:
+    linux.enter_namespaces(linux.CLONE_NEWPID | (linux.CLONE_NEWNET if network else 0))
+    if network:
+        linux.raise_loopback()
     if clocks:
         _shift_clocks(clocks)
     if child := os.fork():
@@ -166,7 +168,7 @@ def main() -> None:
         plan, _ = receive(channel)
         try:
             if plan["namespaces"]:
-                _become_pid_1(plan["binds"], plan["clocks"])
+                _become_pid_1(plan["binds"], plan["clocks"], plan["network"])
             else:
                 linux.adopt_orphans()
         except OSError as error:

@@ -1,9 +1,6 @@
 """A sandbox for trial runs: real files can be read but not changed, and there is no network."""
 
-import fcntl
 import os
-import socket
-import struct
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -23,7 +20,7 @@ def isolate(writable: Iterable[Path], private: Path) -> None:
     if child := os.fork():
         os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) % 256)
     linux.die_with_parent()
-    _raise_loopback()
+    linux.raise_loopback()
 
     lowers = {directory: mounts.pin(str(directory)) for directory in _outermost(writable)}
     mounts.bind(str(workspace), str(workspace))
@@ -54,9 +51,3 @@ def _outermost(directories: Iterable[Path]) -> list[Path]:
         if not (kept and directory.is_relative_to(kept[-1])):
             kept.append(directory)
     return kept
-
-
-def _raise_loopback() -> None:
-    siocsifflags, iff_up = 0x8914, 0x1
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, siocsifflags, struct.pack("16sH22x", b"lo", iff_up))

@@ -1,8 +1,10 @@
 """The system calls that Python 3.10 lacks."""
 
 import ctypes
+import fcntl
 import os
 import signal
+import socket
 import struct
 
 CLONE_NEWTIME = 0x80
@@ -65,6 +67,12 @@ def set_read_only(path: str, read_only: bool) -> None:
     change = struct.pack("4Q", read_only, not read_only, 0, 0)
     arguments = at_fdcwd, os.fsencode(path), at_recursive, change, len(change)
     _call("syscall", sys_mount_setattr, *arguments, about=path)
+
+
+def raise_loopback() -> None:
+    siocsifflags, iff_up = 0x8914, 0x1
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, siocsifflags, struct.pack("16sH22x", b"lo", iff_up))
 
 
 def die_with_parent() -> None:

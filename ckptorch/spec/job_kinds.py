@@ -109,10 +109,6 @@ def _check_submit_command(name: str) -> None:
         raise InputError(f"{name!r} is not a submit command. {advice}. {_COMMA_ADVICE}")
 
 
-def _workers(node: Node) -> None:
-    raise InputError("jobs with workers are not supported yet. Remove this key")
-
-
 def backend(*known: str) -> Kind:
     """An open name: other packages add engines and schedulers."""
 
@@ -131,4 +127,3 @@ ARRAY = Kind(_array, {**LIST_SCHEMA, "examples": ("1-100%10", "1,3,5", "0-20:4")
 PARTITIONS = Kind(_partitions, LIST_SCHEMA)
 SBATCH_OPTIONS = Kind(_sbatch_options, LIST_SCHEMA)
 SUBMIT_COMMANDS = table(_check_submit_command, line)
-WORKERS = Kind(_workers, {"type": ()})

@@ -4,7 +4,17 @@ To add a key, add its field to the model, which holds the default, and one entry
 """
 
 from ckptorch.spec import job_kinds as job
-from ckptorch.spec.kinds import PATH, PATTERNS, SCRIPT, SIZE, WORD, choice, duration, integer
+from ckptorch.spec.kinds import (
+    PATH,
+    PATTERNS,
+    SCRIPT,
+    SIZE,
+    WORD,
+    choice,
+    duration,
+    integer,
+    one_of,
+)
 from ckptorch.spec.settings import Key
 from ckptorch.spec.units import MINUTE
 
@@ -30,7 +40,12 @@ JOB_KEYS = {
     ),
     "profile": Key(WORD, "A named set of defaults: your own, your site's or a shipped one."),
     "array": Key(job.ARRAY, "Tasks, as for sbatch --array. Each sees CKPTORCH_TASK."),
-    "workers": Key(job.WORKERS, "Not supported yet."),
+    "workers.count": Key(integer(1, 4096), "How many copies of the command run. Each sees RANK."),
+    "workers.recovery": Key(
+        one_of("worker", "group"), "Whether a worker that dies is restored alone, or with all."
+    ),
+    "workers.leader": Key(job.COMMAND, "A command that starts before the workers."),
+    "workers.nodes": Key(integer(1, 4096), "How many nodes the workers are spread over."),
     "resources.cpus": Key(integer(1, 65536), "CPU cores.", ("cores", "cpus_per_task")),
     "resources.memory": Key(
         SIZE, "Memory. G is 2^30; a bare number is MiB.", ("mem", "ram"), suffix="_bytes"

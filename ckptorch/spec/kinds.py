@@ -104,6 +104,17 @@ def choice(*words: str, yes: object, no: object) -> Kind:
     return Kind(read, {"type": ("string", "boolean"), "enum": (*meanings, True, False)})
 
 
+def one_of(*words: str) -> Kind:
+    def read(node: Node) -> str:
+        value = line(node)
+        if value.lower() not in words:
+            advice = did_you_mean(value, words) or f"Write one of {', '.join(words)}"
+            raise InputError(f"{value!r} is not a choice. {advice}")
+        return value.lower()
+
+    return Kind(read, {"type": ("string",), "enum": words})
+
+
 def duration(words: Mapping[str, object], *, bare_unit_s: int | None = None) -> Kind:
     """A positive duration in seconds, or the meaning of one of `words`."""
     alternative = f", or {next(iter(words))}"

@@ -10,14 +10,22 @@ from typing import Any
 
 import msgspec
 
+from ckptorch import registry
 from ckptorch.errors import InputError
 from ckptorch.spec.keys import JOB_KEYS
-from ckptorch.spec.model import JobSpec
+from ckptorch.spec.model import JobSpec, Workers
 from ckptorch.spec.names import name_for_command, valid_name
 from ckptorch.spec.profiles import find_profile
 from ckptorch.spec.reader import read_file
-from ckptorch.spec.settings import Overrides, Setting, Settings, apply_overrides, read_settings
-from ckptorch.spec.tree import Node, Place, from_python
+from ckptorch.spec.settings import (
+    Keys,
+    Overrides,
+    Setting,
+    Settings,
+    apply_overrides,
+    read_settings,
+)
+from ckptorch.spec.tree import Node, Place, Table, from_python
 from ckptorch.spec.units import format_duration
 
 _NOT_IN_A_PROFILE = ("name", "command", "profile")
@@ -26,7 +34,14 @@ _NOT_IN_A_PROFILE = ("name", "command", "profile")
 def load_job(path: Path, overrides: Overrides = ()) -> JobSpec:
     """The job in a job file."""
     path = Path(os.path.expanduser(path))
-    return _resolve(read_file(path), path.parent, overrides, valid_name(path.stem))
+    root = read_file(path)
+    if is_sweep(root):
+        raise root.place.error("this is a sweep file. Use `ckptorch sweep`")
+    return _resolve(root, path.parent, overrides, valid_name(path.stem))
+
+
+def is_sweep(root: Node) -> bool:
+    return isinstance(root, Table) and any(key.value == "space" for key, _ in root.entries)
 
 
 def job_from_command(command: Sequence[str], workdir: Path, overrides: Overrides = ()) -> JobSpec:
@@ -43,13 +58,17 @@ def job_from_mapping(
 
 
 def _resolve(root: Node, base: Path, overrides: Overrides, name: str | None = None) -> JobSpec:
-    base = Path(os.path.expanduser(base))
-    own = _without_nulls(apply_overrides(read_settings(root, JOB_KEYS), overrides, JOB_KEYS))
+    own = apply_overrides(read_settings(root, JOB_KEYS), overrides, JOB_KEYS)
+    return job_from_settings(own, root.place, base, name)
+
+
+def job_from_settings(given: Settings, place: Place, base: Path, name: str | None) -> JobSpec:
+    base, own = Path(os.path.expanduser(base)), without_nulls(given)
     if "command" not in own:
-        raise root.place.error("there is no command. Add one, such as `command: python train.py`")
+        raise place.error("there is no command. Add one, such as `command: python train.py`")
     settings = _profile(own.pop("profile", None)) | own
-    settings.setdefault("workdir", Setting(Path(), root.place))
-    fields = _fields(settings, base)
+    settings.setdefault("workdir", Setting(Path(), place))
+    fields = nested_fields(settings, JOB_KEYS, base)
     if "name" not in fields:
         command = fields["command"]
         words = command.split() if isinstance(command, str) else command
@@ -59,7 +78,7 @@ def _resolve(root: Node, base: Path, overrides: Overrides, name: str | None = No
     return job
 
 
-def _without_nulls(settings: Settings) -> dict[str, Setting]:
+def without_nulls(settings: Settings) -> dict[str, Setting]:
     return {name: setting for name, setting in settings.items() if setting}
 
 
@@ -67,21 +86,21 @@ def _profile(choice: Setting | None) -> dict[str, Setting]:
     if choice is None:
         return {}
     path = find_profile(str(choice.value), choice.place)
-    settings = _without_nulls(read_settings(read_file(path), JOB_KEYS))
+    settings = without_nulls(read_settings(read_file(path), JOB_KEYS))
     for name in _NOT_IN_A_PROFILE:
         if name in settings:
             raise settings[name].place.error(f"a profile cannot set {name}. Set it in the job")
     return settings
 
 
-def _fields(settings: Mapping[str, Setting], base: Path) -> dict[str, Any]:
+def nested_fields(settings: Mapping[str, Setting], keys: Keys, base: Path) -> dict[str, Any]:
     """The settings, nested and named as the model has them."""
     fields: dict[str, Any] = {}
     for name, setting in settings.items():
-        if name in JOB_KEYS:
-            *parents, field = (name + JOB_KEYS[name].suffix).split(".")
+        if name in keys:
+            *parents, field = (name + keys[name].suffix).split(".")
         else:
-            table = next(key for key in JOB_KEYS if name.startswith(f"{key}."))
+            table = next(key for key in keys if name.startswith(f"{key}."))
             parents, field = table.split("."), name.removeprefix(f"{table}.")
         target = fields
         for parent in parents:
@@ -107,6 +126,8 @@ def _check_whole(job: JobSpec, settings: Mapping[str, Setting]) -> None:
         raise settings["workdir"].place.error(
             f"workdir: {job.workdir} is not a directory. Create it, or correct the path"
         )
+    if job.workers:
+        _check_workers(job, job.workers, settings)
     if job.walltime_s is None:
         return
     walltime = f"the walltime of {format_duration(job.walltime_s)}"
@@ -120,4 +141,23 @@ def _check_whole(job: JobSpec, settings: Mapping[str, Setting]) -> None:
         raise settings["slurm.time_min"].place.error(
             f"slurm.time_min: {format_duration(time_min)} is more than {walltime}. "
             "Shorten it, or write auto"
+        )
+
+
+def _check_workers(job: JobSpec, workers: Workers, settings: Mapping[str, Setting]) -> None:
+    if workers.nodes > workers.count:
+        raise settings["workers.nodes"].place.error(
+            "workers.nodes: that is more than there are workers. Lower it, or raise workers.count"
+        )
+    if workers.recovery == "worker":
+        return
+    if workers.nodes > 1 and registry.images_processes(job.engine):
+        raise settings["workers.nodes"].place.error(
+            "a group on several nodes cannot be saved as a process image, since its connections "
+            "between nodes would not survive a restore. Set `engine: signal` and let the ranks "
+            "save themselves, or keep the group on one node"
+        )
+    if job.signal.send == "none":
+        raise settings["signal.send"].place.error(
+            "signal.send: the ranks of a group must save together, which takes a signal. Name one"
         )

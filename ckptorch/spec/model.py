@@ -74,6 +74,55 @@ class Array(Struct, frozen=True):
     parallel: int | None = None
 
 
+class Workers(Struct, frozen=True):
+    count: int = 1
+    recovery: Literal["worker", "group"] = "worker"
+    leader: str | tuple[str, ...] | None = None
+    nodes: int = 1
+    member: str | None = None
+    """Set in the job that runs a single one of them: its rank, or `leader`."""
+
+    @property
+    def per_node(self) -> int:
+        return -(-self.count // self.nodes)
+
+
+class Dimension(Struct, frozen=True):
+    kind: Literal["uniform", "loguniform", "int", "choice", "grid"]
+    values: tuple[str, ...]
+    """As typed: the two bounds, or the alternatives."""
+
+
+class Metric(Struct, frozen=True):
+    name: str
+    goal: Literal["min", "max"] = "min"
+    step: str | None = None
+    file: str | None = None
+    pattern: str | None = None
+
+
+class Policy(Struct, frozen=True):
+    name: Literal["none", "median", "asha", "pbt"] = "none"
+    max_steps: int | None = None
+    grace_steps: int = 1
+    min_steps: int = 1
+    eta: int = 3
+    interval: int = 1
+    mutable: tuple[str, ...] = ()
+
+
+class Sweep(Struct, frozen=True):
+    job: "JobSpec"
+    """Each trial, before its parameters are put in."""
+    space: dict[str, Dimension]
+    metric: Metric
+    trials: int
+    policy: Policy = Policy()
+    sampler: Literal["random", "grid", "tpe"] = "random"
+    parallel: int = 4
+    seed: int = 0
+
+
 class JobSpec(Struct, frozen=True):
     name: str
     command: str | tuple[str, ...]
@@ -93,3 +142,17 @@ class JobSpec(Struct, frozen=True):
     signal: SignalOptions = SignalOptions()
     hooks: Hooks = Hooks()
     array: Array | None = None
+    workers: Workers | None = None
+    sweep: Sweep | None = None
+    """If set, the job runs no command, but steers trials."""
+    clonable: bool = False
+    """Copies of its checkpoints are to be restored beside it."""
+
+    @property
+    def node_resources(self) -> Resources:
+        """`resources` are those of one worker."""
+        if not self.workers:
+            return self.resources
+        each, count = self.resources, self.workers.per_node
+        memory_bytes = each.memory_bytes and each.memory_bytes * count
+        return Resources((each.cpus or 1) * count, memory_bytes, each.gpus * count)

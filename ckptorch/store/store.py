@@ -1,6 +1,7 @@
 """The checkpoints of one job. One process at a time may write; any number may read."""
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -11,7 +12,7 @@ from ckptorch.errors import DamagedError
 from ckptorch.store.blob import Blob, Chunk, chunks_of, digest_of
 from ckptorch.store.catalog import UNREADABLE
 from ckptorch.store.chunking import MAX_CHUNK
-from ckptorch.store.files import create_private, read_at, write_at
+from ckptorch.store.files import create_private, make_private_directory, read_at, write_at
 from ckptorch.store.garbage import collect_garbage
 from ckptorch.store.manifest import Manifest, manifest_numbers, manifest_path, read_manifest
 from ckptorch.store.parallel import map_batches, run_batches
@@ -93,6 +94,18 @@ class Store:
         lost = [digest for batch in map_batches(self._find_lost, chunks) for digest in batch]
         if lost:
             raise self._damage(lost[0])
+
+    def copy_checkpoint(self, number: int, directory: Path) -> None:
+        """Begin a new store with it. Stored files never change, so hard links will do."""
+        make_private_directory(directory)
+        for path in (*self._directory.glob("*.pack"), manifest_path(self._directory, number)):
+            try:
+                os.link(path, directory / path.name)
+            except OSError:
+                shutil.copy(path, directory)
+                with open(directory / path.name, "rb") as copy:
+                    os.fsync(copy.fileno())
+        sync_directory(directory)
 
     def remove(self, numbers: Iterable[int]) -> None:
         """Drop these checkpoints and collect all garbage. No writer may be at work."""

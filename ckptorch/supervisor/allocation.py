@@ -3,21 +3,28 @@
 import socket
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from ckptorch.errors import CkptorchError, OwnedError, SchedulerError
+from ckptorch.group.layout import has_own_members
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease, LeaseLostError
 from ckptorch.record.state import State
 from ckptorch.scheduler import Allocation, Placement
+from ckptorch.spec.model import JobSpec
 from ckptorch.submission import submission_for
 from ckptorch.supervisor import hooks, lifecycle
 from ckptorch.supervisor.attempts import Attempts
 from ckptorch.supervisor.lookout import Lookout
 from ckptorch.supervisor.saving import explain
+
+
+class _Carrier(Protocol):
+    def run(self) -> e.Ended: ...
 
 
 def supervise(
@@ -72,13 +79,26 @@ def _carry(
     allocation: Allocation | None,
 ) -> e.Ended:
     try:
-        return Attempts(job, journal, lease, lookout, allocation).run()
+        return _carrier(job.spec)(job, journal, lease, lookout, allocation).run()
     except LeaseLostError:
         raise
     except OwnedError as error:
         return e.Ended("paused", str(error))
     except (CkptorchError, OSError) as error:
         return e.Ended("failed", explain(error))
+
+
+def _carrier(spec: JobSpec) -> Callable[..., _Carrier]:
+    """The last three supervise other jobs, and so import this file."""
+    if not spec.sweep and not has_own_members(spec):
+        return Attempts
+    from ckptorch.group.independent import Independent
+    from ckptorch.group.lockstep import Lockstep
+    from ckptorch.sweep.controller import Controller
+
+    if spec.workers:
+        return Lockstep if spec.workers.recovery == "group" else Independent
+    return Controller
 
 
 def _requeue(job: JobDirectory, journal: Journal, allocation: Allocation) -> None:

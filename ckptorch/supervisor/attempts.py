@@ -7,7 +7,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptorch.errors import CkptorchError, DamagedError, EngineError, UnfitNodeError
+from ckptorch.errors import (
+    CkptorchError,
+    DamagedError,
+    EngineError,
+    UnfitNodeError,
+    WorkerDiedError,
+)
+from ckptorch.group.layout import is_rank
 from ckptorch.processes import describe_status
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
@@ -21,7 +28,7 @@ from ckptorch.store import Store
 from ckptorch.supervisor import lifecycle, vitals
 from ckptorch.supervisor.lifecycle import Restore, Start
 from ckptorch.supervisor.lookout import Lookout
-from ckptorch.supervisor.saving import adopt_unrecorded
+from ckptorch.supervisor.saving import adopt_unrecorded, record_setback
 from ckptorch.supervisor.watch import Exited, Stopped, Unsavable, Watch
 
 # Schedulers signal a job's processes before its supervisor, so an end may be news of an eviction.
@@ -76,7 +83,7 @@ class Attempts:
             if not number:
                 raise
             self._note_setback("damage", str(error), number)
-            return None
+            return self._unless_on_its_own()
         except EngineError as error:
             return self._after_loss("restore", error, number)
         match outcome:
@@ -150,17 +157,20 @@ class Attempts:
     ) -> e.Ended | None:
         if ended := self._unless_stopping():
             return ended
-        self._note_setback(kind, str(error), number)
-        if self._state.crashes >= lifecycle.crash_budget(self._spec):
-            return e.Ended("failed", f"The job was lost again and again: {error}")
-        return None
+        worker = error.worker if isinstance(error, WorkerDiedError) else None
+        self._note_setback(kind, str(error), number, worker)
+        given_up = lifecycle.after_loss(self._state, self._spec, str(error))
+        return self._unless_on_its_own() or given_up
 
-    def _note_setback(self, kind: e.SetbackKind, reason: str, number: int | None) -> None:
+    def _unless_on_its_own(self) -> e.Ended | None:
+        """A rank must not go back alone. Its group decides where all go on from."""
+        return e.Ended("paused", self._trouble) if is_rank(self._spec) else None
+
+    def _note_setback(
+        self, kind: e.SetbackKind, reason: str, number: int | None, worker: str | None = None
+    ) -> None:
         self._trouble = reason
-        setback = e.Setback(kind, reason, number)
-        self._journal.record(setback)
-        if condemned := lifecycle.after_setback(self._state, self._spec, setback):
-            self._journal.record(condemned)
+        record_setback(self._journal, self._spec, e.Setback(kind, reason, number, worker))
 
     def _after_stop(self, stopped: Stopped) -> e.Ended:
         ended = lifecycle.after_stop(

@@ -77,6 +77,15 @@ def crash_budget(spec: JobSpec) -> int:
     return (spec.limits.retries + 1) * (spec.checkpoint.keep + 1)
 
 
+def after_loss(state: State, spec: JobSpec, trouble: str) -> e.Ended | None:
+    """For processes that vanished, or a worker that died. `state` already counts that."""
+    if spec.workers and state.crashes > spec.limits.retries:
+        return e.Ended("failed", f"More deaths than limits.retries allows. At the last, {trouble}")
+    if state.crashes >= crash_budget(spec):
+        return e.Ended("failed", f"The job was lost again and again: {trouble}")
+    return None
+
+
 def keeps_crashing(state: State, spec: JobSpec) -> bool:
     """A program that crashes wherever it is restored from has a fault of its own."""
     return state.crashes >= crash_budget(spec) or fallback_point(state) is None

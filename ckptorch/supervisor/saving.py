@@ -38,8 +38,22 @@ def adopt_unrecorded(store: Store, journal: Journal) -> None:
                 journal.record(e.Saved(number, 0, 0, 0, 0), e.Condemned(number, str(error)))
 
 
+def record_setback(journal: Journal, spec: JobSpec, setback: e.Setback) -> None:
+    journal.record(setback)
+    if condemned := lifecycle.after_setback(journal.state, spec, setback):
+        journal.record(condemned)
+
+
 class Saver:
-    def __init__(self, spec: JobSpec, journal: Journal, lease: Lease, execution: Execution) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        journal: Journal,
+        lease: Lease,
+        execution: Execution,
+        is_spoiled: Callable[[], bool],
+    ) -> None:
+        self._is_spoiled = is_spoiled
         self.error = ""
         self.engine_failed = False
         self._spec = spec
@@ -74,6 +88,7 @@ class Saver:
             allowed = self._spec.limits.retries + 1
             if now - began < _QUICK_FAILURE_S:
                 allowed = max(allowed, _MOST_QUICK_TRIES)
+            hopeless = hopeless or self._is_spoiled()
             if hopeless or tries >= allowed or (tries > 1 and deadline and now > deadline):
                 self._journal.record(e.Setback("save", self.error))
                 return None
@@ -86,9 +101,14 @@ class Saver:
             with suppress(OSError):
                 self._execution.store.remove(numbers)
 
+    def _check(self) -> None:
+        self._lease.check()
+        if self._is_spoiled():
+            raise EngineError("the scheduler began to end the job while it was being saved")
+
     def _try(self, is_last: Callable[[], bool], on_durable: Callable[[int], None]) -> int:
         number = max([self._journal.state.last_number, *self._execution.store.numbers()]) + 1
-        saved = self._execution.save(number, stay_frozen=is_last, before_commit=self._lease.check)
+        saved = self._execution.save(number, stay_frozen=is_last, before_commit=self._check)
         self._journal.record(saved)
         if self._unproven:
             self._journal.record(e.Proven(self._unproven, "restore"))

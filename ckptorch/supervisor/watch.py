@@ -1,11 +1,11 @@
 """The loop that runs beside a job, until the job ends or has to stop."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ckptorch import registry
 from ckptorch.errors import EngineError
+from ckptorch.group.layout import is_rank
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
@@ -13,16 +13,15 @@ from ckptorch.record.lease import Lease
 from ckptorch.record.requests import Request
 from ckptorch.runtime.execution import Execution
 from ckptorch.runtime.gpu import DeviceWatch
-from ckptorch.supervisor import timing
 from ckptorch.supervisor.health import Revival
 from ckptorch.supervisor.hooks import CheckpointHook
 from ckptorch.supervisor.lifecycle import Stop
 from ckptorch.supervisor.lookout import Lookout
+from ckptorch.supervisor.planner import Planner
 from ckptorch.supervisor.rehearsal import Rehearsals
 from ckptorch.supervisor.saving import Saver
 
 _TICK_S = 0.1
-_REVIEW_EVERY_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -63,21 +62,20 @@ class Watch:
         self._lease = lease
         self._lookout = lookout
         self._execution = execution
-        self._jitter_s = jitter_s
         self._has_alternative = has_alternative
-        self._saver = Saver(self._spec, journal, lease, execution)
+        self._saver = Saver(self._spec, journal, lease, execution, self._is_spoiled)
         self._hook = CheckpointHook(job)
         self._devices = DeviceWatch(self._spec, registry.engine(execution.means.engine))
         self._rehearsals = Rehearsals(job, journal, execution)
         self._revival = Revival(execution.processes) if execution.origin else None
-        self._running_since = self._last_save = self._reviewed = time.monotonic()
-        self._plan = self._review()
+        self._planner = Planner(self._spec, journal, lookout, jitter_s)
+        self._review()
 
     def run(self) -> Exited | Stopped | Unsavable:
         """Raises `EngineError` if the job is lost."""
         try:
             while not (outcome := self._step()):
-                time_left_s = self._time_left_s()
+                time_left_s = self._planner.time_left_s()
                 self._lookout.nap(_TICK_S if time_left_s is None else min(_TICK_S, time_left_s))
             return outcome
         finally:
@@ -88,16 +86,12 @@ class Watch:
             return Exited(status)
         if self._revival and (trouble := self._revival.trouble()):
             raise EngineError(trouble)
-        now = time.monotonic()
-        # Often at first, when a job's memory grows fastest.
-        if now - self._reviewed > min(
-            _REVIEW_EVERY_S, max(0.5, self._reviewed - self._running_since)
-        ):
-            self._plan = self._review()
-        if stop := self._stop():
+        if self._planner.is_review_due():
+            self._review()
+        if stop := self._planner.stop():
             return self._save_and_stop(stop)
         readiness = self._execution.proceed()
-        wanted = self._waiting_requests() or self._is_save_due(now)
+        wanted = self._waiting_requests() or self._planner.is_save_due()
         if readiness == "saved" or (readiness == "ready" and wanted):
             return self._save_and_go_on()
         if reason := self._rehearsals.poll():
@@ -116,14 +110,14 @@ class Watch:
                 self._job.requests.withdraw(requests.pop())
 
         number = self._saver.save(
-            is_last=lambda: self._stop() is not None,
+            is_last=lambda: is_rank(self._spec) or self._planner.stop() is not None,
             deadline=self._lookout.deadline,
             on_durable=answer,
         )
         answer(number)
-        self._last_save = time.monotonic()
+        self._planner.note_save()
         if self._execution.frozen:
-            return self._stopped(self._stop() or "deadline", number)
+            return self._stopped(self._planner.stop() or "deadline", number)
         if number is None:
             if self._execution.poll() is None:
                 if self._other_engine_may_save():
@@ -133,13 +127,13 @@ class Watch:
         if not self._rehearsals.running:
             self._saver.prune()
         self._hook.start(self._journal.state)
-        self._plan = self._review()
-        self._rehearsals.consider(number, self._time_left_s())
+        self._review()
+        self._rehearsals.consider(number, self._planner.time_left_s())
         return None
 
     def _save_and_stop(self, stop: Stop) -> Exited | Stopped | Unsavable:
         self._rehearsals.abort()
-        if stop == "cancel":
+        if stop == "cancel" or self._is_spoiled():
             return Stopped(stop, None)
         number = self._saver.save(is_last=lambda: True, deadline=self._lookout.deadline)
         if number is None:
@@ -160,6 +154,11 @@ class Watch:
             self._job.requests.withdraw(request)
         return Stopped(stop, number, error)
 
+    def _is_spoiled(self) -> bool:
+        """A restored process would act on the scheduler's TERM, and might even exit with 0."""
+        imaged = registry.images_processes(self._execution.means.engine)
+        return imaged and self._lookout.job_was_signalled()
+
     def _warn_of_risk(self, headline: str, reason: str) -> None:
         self._journal.warn(f"{headline}, so this job may not survive its time limit: {reason}")
 
@@ -170,51 +169,7 @@ class Watch:
     def _waiting_requests(self) -> list[Request]:
         return [each for each in self._job.requests.pending() if each.kind == "checkpoint"]
 
-    def _stop(self) -> Stop | None:
-        return self._lookout.stop() or ("deadline" if self._time_left_s() == 0 else None)
-
-    def _time_left_s(self) -> float | None:
-        """Until the last save has to begin."""
-        stops = []
-        if deadline := self._lookout.deadline:
-            stops.append(
-                timing.time_to_stop(deadline, self._plan.margin_s or 0, self._running_since)
-            )
-        if (total_s := self._spec.limits.total_time_s) is not None:
-            stops.append(self._lookout.began + total_s - self._journal.state.used_s)
-        return max(min(stops) - time.monotonic(), 0) if stops else None
-
-    def _is_save_due(self, now: float) -> bool:
-        return self._plan.every_s is not None and now - self._last_save >= self._plan.every_s
-
-    def _review(self) -> e.Planned:
+    def _review(self) -> None:
         self._lease.check()
         self._devices.check(self._execution.processes())
-        self._reviewed = now = time.monotonic()
-        deadline, state = self._lookout.deadline, self._journal.state
-        plan = timing.plan(
-            self._spec.checkpoint,
-            state,
-            memory_bytes=self._execution.memory_bytes(),
-            elapsed_s=now - self._lookout.began,
-            remaining_s=deadline and deadline - now,
-            jitter_s=self._jitter_s,
-            restart_s=self._execution.restart_s,
-        )
-        if not state.plan or _differs(plan, state.plan):
-            self._journal.record(plan)
-        return plan
-
-
-def _differs(new: e.Planned, old: e.Planned) -> bool:
-    """By enough to be worth a line in the journal."""
-
-    def moved(a: float | None, b: float | None) -> bool:
-        return a != b if a is None or b is None else abs(a - b) > 1 + b / 4
-
-    end, old_end = (p.remaining_s and p.at + p.remaining_s for p in (new, old))
-    return (
-        moved(new.margin_s, old.margin_s)
-        or moved(new.every_s, old.every_s)
-        or abs((end or 0) - (old_end or 0)) > 5
-    )
+        self._planner.review(self._execution.memory_bytes(), self._execution.restart_s)

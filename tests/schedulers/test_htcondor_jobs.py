@@ -119,13 +119,9 @@ def test_it_leaves_before_its_allowed_duration_and_comes_back(condor):
 def test_a_job_that_overruns_is_released_from_its_hold(condor):
     # HTCondor enforces no limit on a job that starts in the same second as its shadow.
     late = {"+PreCmd": '"/bin/sleep"', "+PreArguments": '"2"'}
-    condor.submit_stepper(1, walltime="1h", htcondor={"options": late})
-    condor.wait_for_output("step 0")
-    condor.user("checkpoint", "job")
-    condor.pool.run("condor_qedit", condor.id, "AllowedExecuteDuration", "1")
-    condor.wait_for(lambda: condor.attribute("NumHolds") == "1", "a hold")
-    condor.pool.run("condor_qedit", condor.id, "AllowedExecuteDuration", "3600")
-    condor.finish_stepper()
+    stall = """if grep -q '^NumShadowStarts = 1$' "$_CONDOR_JOB_AD"; then sleep 20; fi"""
+    condor.submit("echo ran", walltime="12s", setup=stall, htcondor={"options": late})
+    assert (condor.wait_for_end()["state"], condor.user.stdout()) == ("completed", "ran\n")
     assert (
         condor.pool.run("condor_history", condor.id, "-af", "LastHoldReasonCode").stdout == "47\n"
     )

@@ -46,6 +46,8 @@ def test_an_administrators_requeue_and_a_failed_node(make_slurm_cluster, make_sl
 
     node = user.field("NodeList")
     cluster.stop_daemon(node)
+    # On a node that fails, nothing is left to report the job's end.
+    next(up for p in user.processes() for up in p.parents() if up.name() == "slurmstepd").kill()
     user.lose_node()
     cluster.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     user.wait_for_events("restored")
@@ -58,7 +60,7 @@ def test_chaining_where_a_job_cannot_requeue_itself(make_slurm_user, slurm_clust
     denied.wrap("scontrol", "echo Access/permission denied >&2; exit 1")
     toolless.lack("scontrol", "squeue")
     stranded.wrap("scontrol", "exit 127")
-    stranded.wrap("sbatch", '[[ $SLURM_JOB_ID ]] && exit 127; exec $real "$@"')
+    stranded.wrap("sbatch", '[[ $(ps -o args= $PPID) == *allocate* ]] && exit 127; exec $real "$@"')
     unwilling.begin("--no-requeue", walltime="20m")
     for user in (denied, toolless, stranded):
         user.begin(walltime="20m")

@@ -34,7 +34,7 @@ def test_the_manuals_examples_load_and_fit_the_schema(load):
 
 
 @pytest.mark.parametrize(
-    "text", ["waltime: 1h", "checkpoint: {keep: 0}", "workers: {count: 2}", "env: [A]"]
+    "text", ["waltime: 1h", "checkpoint: {keep: 0}", "workers: {count: 0}", "env: [A]"]
 )
 def test_the_schema_finds_mistakes(text):
     with pytest.raises(jsonschema.ValidationError):
@@ -54,10 +54,11 @@ def test_the_manual_lists_every_key_with_its_true_default(load):
 
 def test_every_key_has_a_field_and_every_field_a_key(load):
     fields = set()
-    for name, value in msgspec.structs.asdict(load("command: x")).items():
+    for name, value in msgspec.structs.asdict(load("command: x", "workers.count=1")).items():
         is_section = isinstance(value, msgspec.Struct)
         fields |= {f"{name}.{field}" for field in value.__struct_fields__} if is_section else {name}
-    assert {name + key.suffix for name, key in JOB_KEYS.items()} == fields | {"profile", "workers"}
+    fields -= {"workers.member", "sweep", "clonable"}  # ckptorch's own.
+    assert {name + key.suffix for name, key in JOB_KEYS.items()} == fields | {"profile"}
 
 
 def test_the_model_and_units_do_not_import_yaml():

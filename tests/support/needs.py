@@ -36,6 +36,7 @@ _NEEDS = {
         "run `make test-container`",
     ),
     "lightning": (find_spec("lightning"), "run `make setup`"),
+    "optuna": (find_spec("optuna"), "run `make setup`"),
     "pyslurm": (find_spec("pyslurm"), "install the pyslurm that matches your SLURM"),
     "r": (_programs("Rscript"), "run `make setup`"),
     "slurm": (_programs("slurmctld", "slurmd", "sbatch", "munged"), "run `make setup`"),

@@ -10,8 +10,6 @@ from pathlib import Path, PurePath
 
 from msgspec.structs import replace
 
-from ckptorch import durable
-from ckptorch.record import jobdir
 from ckptorch.record.jobdir import JobDirectory, View
 from ckptorch.runtime.scratch import Scratch, scratch_path
 from ckptorch.sandbox.container import Container, NamespaceError
@@ -81,9 +79,7 @@ def placed(job: JobDirectory, sandbox: Path) -> Iterator[Workdir]:
     """
     spec, scratch = job.spec, scratch_path(job)
     with Scratch(scratch.with_name(f"{scratch.name}.files")) as lasting:
-        view, file = View(f"{lasting.path}/work", f"{lasting.path}/job"), job.path / "view.json"
-        if not file.exists():
-            durable.write_atomically(file, durable.encode(view, jobdir.FORMAT))
+        view = job.view(View(f"{lasting.path}/work", f"{lasting.path}/job"))
         path = sandbox / "work"
         try:
             Container(namespaces=True).close()

@@ -1,0 +1,155 @@
+"""Makes the job of a trial: a fresh one, or a clone of its parent's."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import astuple, replace
+
+from ckptorch.errors import CkptorchError, InputError
+from ckptorch.files.ledger import Ledger
+from ckptorch.files.paths import is_within
+from ckptorch.record import events as e
+from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory, View, fix_view
+from ckptorch.record.journal import Journal
+from ckptorch.spec.model import JobSpec, Sweep
+from ckptorch.store import Store
+from ckptorch.supervisor.lifecycle import fallback_point
+from ckptorch.sweep.board import Trial
+from ckptorch.sweep.metrics import Reader
+from ckptorch.sweep.space import sample, typed
+from ckptorch.sweep.template import fill, fill_command
+
+_PARAMS = "params.json"
+_OWNER = "CKPTORCH_SWEEP"
+# CRIU refuses to restore a file that was open and now has another size.
+_PARAMS_BLOCK = 4096
+
+
+def trial_id(sweep_name: str, index: int) -> str:
+    return f"{sweep_name}-{index:03}"
+
+
+def sampled_spec(sweep_name: str, sweep: Sweep, index: int) -> JobSpec:
+    """For a look at a trial before there is any."""
+    return _spec(sweep, Trial(trial_id(sweep_name, index), sample(sweep, index)))
+
+
+def _spec(sweep: Sweep, trial: Trial) -> JobSpec:
+    job, values = sweep.job, _values(sweep, trial)
+    resume = job.signal.resume and fill_command(job.signal.resume, values)
+    env = {name: fill(text, values) for name, text in job.env.items()}
+    return replace(
+        job,
+        name=trial.id,
+        command=(trial.parent and resume) or fill_command(job.command, values),
+        signal=replace(job.signal, resume=resume),
+        env={"PYTHONUNBUFFERED": "1", **env, "CKPTORCH_TRIAL": trial.id},
+    )
+
+
+class TrialJobs:
+    """They lie beside the sweep's own directory."""
+
+    def __init__(self, owner: JobDirectory) -> None:
+        assert owner.spec.sweep
+        self._owner = owner
+        self._sweep = owner.spec.sweep
+        # Clones hold their founders' paths. So all trials see their own files at these.
+        shared = Path(os.path.realpath(owner.path), "view")
+        self._view = View(*(str(shared / name) for name in ("work", "job", "scratch")))
+
+    def path(self, trial: Trial) -> Path:
+        return self._owner.path.with_name(trial.id)
+
+    def exists(self, trial: Trial) -> bool:
+        """Raises if somebody else's job has the trial's name."""
+        path = self.path(trial)
+        if not JobDirectory.exists_at(path):
+            return False
+        if JobDirectory(path).spec.env.get(_OWNER) != self._owner.id:
+            raise InputError(
+                f"The job {path} is in the way of a trial. Remove it, or rename the sweep."
+            )
+        return True
+
+    def reader(self, trial: Trial) -> Reader:
+        metric, path = self._sweep.metric, self.path(trial) / "stdout"
+        if metric.file:
+            path = Path(self._workdir(trial), fill(metric.file, _values(self._sweep, trial)))
+        # A process takes its output along. A program that is started again begins a new one.
+        inherited = 0 if self._sweep.job.clonable else trial.born_at or 0
+        return Reader(path, metric, inherited + 1)
+
+    def create(self, trial: Trial) -> None:
+        """A clone's parent must be parked."""
+        spec, path = _spec(self._sweep, trial), self.path(trial)
+        params = Path(self._view.directory if spec.clonable else path, _PARAMS)
+        told = {"CKPTORCH_PARAMS": str(params), _OWNER: self._owner.id}
+        spec = replace(spec, workdir=self._workdir(trial), env=spec.env | told)
+        parent = trial.parent and JobDirectory(self.path(trial.parent))
+        if spec.clonable:
+            self._lay_out(Path(spec.workdir))
+
+        def furnish(draft: Path) -> None:
+            text = json.dumps(typed(trial.params))
+            (draft / _PARAMS).write_text(text + " " * (-len(text) % _PARAMS_BLOCK))
+            if spec.clonable:
+                fix_view(draft, self._view)
+            if parent:
+                number = _checkpoint_it_rests_in(parent)
+                if spec.clonable:
+                    self._copy_process(parent, number, draft)
+                else:
+                    shutil.copytree(parent.state, draft / parent.state.name, symlinks=True)
+
+        JobDirectory.create(path, spec, fill=furnish)
+
+    def _workdir(self, trial: Trial) -> str:
+        job = self._sweep.job
+        return str(self._own_folders() / trial.id) if job.clonable else job.workdir
+
+    def _own_folders(self) -> Path:
+        return Path(self._sweep.job.workdir, f"{self._owner.name}-trials")
+
+    def _lay_out(self, workdir: Path) -> None:
+        """Links to the inputs, in a folder that takes the trial's outputs."""
+        for directory in (workdir, *astuple(self._view)):
+            os.makedirs(directory, exist_ok=True)
+        for entry in Path(self._sweep.job.workdir).iterdir():
+            if entry.name not in (DEFAULT_HOME, self._own_folders().name):
+                with suppress(FileExistsError):
+                    (workdir / entry.name).symlink_to(Path("..", "..", entry.name))
+
+    def _copy_process(self, parent: JobDirectory, number: int, draft: Path) -> None:
+        ledger = Ledger(parent.path)
+        for path in ledger.origins:
+            if not any(is_within(path, own) for own in (self._view.workdir, self._view.directory)):
+                raise InputError(
+                    f"{parent.name} writes to {path}, which its clone would write to as well. Let "
+                    "the program write new files in its working directory, or list that one in "
+                    "job.checkpoint.ignore."
+                )
+        ledger.copy_to(draft)
+        Store(parent.checkpoints).copy_checkpoint(number, JobDirectory(draft).checkpoints)
+        state = parent.journal().state
+        started = e.Started(state.engine or "", f"It is a clone of {parent.name}.")
+        Journal(draft).record(started, state.checkpoints[number].saved)
+
+
+def _values(sweep: Sweep, trial: Trial) -> dict[str, str]:
+    """Those that its command was started with."""
+    started = trial.lineage()[0] if sweep.job.clonable else trial
+    return {**started.params, "id": started.id}
+
+
+def _checkpoint_it_rests_in(parent: JobDirectory) -> int:
+    state = parent.journal().state
+    if not state.undisturbed or state.undisturbed != fallback_point(state):
+        raise CkptorchError(
+            f"{parent.name} cannot be cloned, since it was not saved where it stopped. "
+            f"{state.reason or ''}"
+        )
+    return state.undisturbed
