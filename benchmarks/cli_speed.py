@@ -38,7 +38,7 @@ def main(jobs: int = 1000, allocations: int = 50) -> None:
     with tempfile.TemporaryDirectory() as home:
         os.environ["CKPTORCH_HOME"] = home
         for number in range(jobs):
-            events = long_past(allocations, "local", f"elsewhere:0:{number}:0")
+            events = long_past(allocations, "local", f"{number}#elsewhere:0:0")
             if number % 2:
                 events.append(Ended("completed", exit_code=0))
             # The last few come one by one, so that the digests lag as they do in real life.

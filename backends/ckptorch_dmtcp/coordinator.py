@@ -27,6 +27,7 @@ class Coordinator:
         self.env = {key: value for key, value in stage.env.items() if not key.startswith("DMTCP_")}
         guard = str(stage.provide(_GUARD))
         with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # See stream.c.
             self.address = [
                 "--coord-host",
                 "127.0.0.1",

@@ -6,7 +6,11 @@
  */
 #include "interpose.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -36,4 +40,14 @@ int rename(const char *from, const char *to) {
         while (syscall(SYS_faccessat, AT_FDCWD, to, F_OK) == 0)
             syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &nap, NULL);
     return result;
+}
+
+/* DMTCP writes a message to its coordinator in two parts, and the second would wait 40 ms. */
+int connect(int socket, __CONST_SOCKADDR_ARG address, socklen_t size) {
+    const struct sockaddr_in *peer = address.__sockaddr_in__;
+    const char *port = getenv("DMTCP_COORD_PORT");
+    if (port && size == sizeof *peer && peer->sin_family == AF_INET &&
+        ntohs(peer->sin_port) == atoi(port))
+        NEXT(setsockopt)(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    return NEXT(connect)(socket, address, size);
 }

@@ -124,7 +124,8 @@ def _cycle(order: Order, engine: str, cycles: int, plain: Run, progress: Progres
     run = _carry_out(order)
     if len(run.restores_s) < cycles and not run.trouble and run.status == plain.status:
         progress(f"{engine}: it ended too soon; again, with less time between the stops")
-        again = _carry_out(replace(order, slice_s=order.slice_s * len(run.restores_s) / cycles / 2))
+        share = max(len(run.restores_s), 1) / cycles
+        again = _carry_out(replace(order, slice_s=order.slice_s * share / 2))
         # A run that went wrong is not to be replaced by a luckier one.
         if not _is_in_doubt(engine, run, [plain]) or _is_in_doubt(engine, again, [plain]):
             return again

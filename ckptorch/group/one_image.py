@@ -12,6 +12,10 @@ from ckptorch.runtime.environment import argv_of
 from ckptorch.runtime.scratch import Scratch
 from ckptorch.sandbox.container import Container
 
+_FOR_PYTORCH = {
+    "GLOO_SOCKET_IFNAME": "lo",  # The host's name does not lead to the group's own network.
+    "USE_LIBUV": "0",  # libuv opens an io_uring, which CRIU (4.2) cannot dump.
+}
 _NOTE_PID = 'echo $$ >"$0" && exec "$@"'
 
 
@@ -57,10 +61,8 @@ class Group:
         job, notes = self._job, self._scratch.inside.members
         command = self._workers.leader if member == layout.LEADER else job.spec.command
         assert command
-        # The host's name does not lead to the group's own network.
-        told = {"GLOO_SOCKET_IFNAME": "lo"} | layout.variables(
-            job, self._workers, member, "127.0.0.1"
-        )
+        told = {name: text for name, text in _FOR_PYTORCH.items() if name not in job.spec.env}
+        told |= layout.variables(job, self._workers, member, "127.0.0.1")
         argv = [
             *("env", *map("=".join, told.items())),
             *("/bin/sh", "-c", _NOTE_PID, str(notes / f"{member}.pid")),

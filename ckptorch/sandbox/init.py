@@ -152,6 +152,9 @@ def _kill_descendants() -> None:
     own = str(os.getpid())
     with contextlib.suppress(ChildProcessError):
         while True:
+            if own == "1":
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(-1, signal.SIGKILL)  # All in this namespace, at one instant.
             for pid in filter(str.isdigit, os.listdir("/proc")):
                 with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
                     if file.read().rpartition(b")")[2].split()[1].decode() == own:
@@ -176,5 +179,5 @@ def main() -> None:
             return
         send(channel, (None, None))
         _serve(channel)
-    if os.getpid() != 1:  # The kernel does this for a PID namespace.
-        _kill_descendants()
+    # The kernel would kill those of a PID namespace too, but count their CPU time for nobody.
+    _kill_descendants()

@@ -121,7 +121,7 @@ class TrialJobs:
         for entry in Path(self._sweep.job.workdir).iterdir():
             if entry.name not in (DEFAULT_HOME, self._own_folders().name):
                 with suppress(FileExistsError):
-                    (workdir / entry.name).symlink_to(Path("..", "..", entry.name))
+                    (workdir / entry.name).symlink_to(entry)
 
     def _copy_process(self, parent: JobDirectory, number: int, draft: Path) -> None:
         ledger = Ledger(parent.path)

@@ -60,7 +60,9 @@ def test_chaining_where_a_job_cannot_requeue_itself(make_slurm_user, slurm_clust
     denied.wrap("scontrol", "echo Access/permission denied >&2; exit 1")
     toolless.lack("scontrol", "squeue")
     stranded.wrap("scontrol", "exit 127")
-    stranded.wrap("sbatch", '[[ $(ps -o args= $PPID) == *allocate* ]] && exit 127; exec $real "$@"')
+    stranded.wrap(
+        "sbatch", 'grep -q ckptorch.allocate /proc/$PPID/cmdline && exit 127; exec $real "$@"'
+    )
     unwilling.begin("--no-requeue", walltime="20m")
     for user in (denied, toolless, stranded):
         user.begin(walltime="20m")

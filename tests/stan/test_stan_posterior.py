@@ -6,11 +6,12 @@ draws. Another build draws others, as another seed would: docs/stan.md has the m
 
 import math
 import os
+import re
 import statistics
 
 import pytest
 
-from support.stan_fits import StanCsv, run_plainly, run_with_stops, segments, stansummary
+from support.stan_fits import StanCsv, run_plainly, run_with_stops, stansummary
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +31,7 @@ def test_a_fit_stopped_17_times_matches_an_uninterrupted_one(
     user.env["STAN_NUM_THREADS"] = str(CHAINS)
     run_with_stops(user, command, IN_WARMUP + IN_SAMPLING, CHAINS)
     assert user.status()["restores"] == 17
-    assert sum(each["num_samples"] != "0" for each in segments(user)) == CHAINS * 9
+    assert len(re.findall(r"num_samples = [1-9]", user.stdout())) == CHAINS * 9
 
     paths = sorted(user.dir.glob("output_*.csv"))
     assert [len(StanCsv(path).rows) for path in paths] == [DRAWS] * CHAINS

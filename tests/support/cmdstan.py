@@ -20,6 +20,8 @@ def stan_model():
     require("cmdstan")
 
     def compiled(source):
+        if (mounted := Path("/opt/stan", Path(source).stem)).exists():  # In the container.
+            return mounted
         command = [CHECKOUT / "scripts" / "stan-model", Path(source).resolve()]
         return Path(subprocess.check_output(command, text=True).strip())
 

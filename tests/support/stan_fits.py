@@ -71,8 +71,13 @@ def stansummary(paths):
     """CmdStan's own statistics, by variable."""
     table = Path(paths[0]).with_suffix(".summary")
     tool = CMDSTAN_PREFIX / "bin" / "cmdstan" / "bin" / "stansummary"
-    subprocess.run([tool, "-s", "8", "-c", table, *paths], check=True, capture_output=True)
+    # It hangs on a complex parameter (2.39), also in CmdStan's own files.
+    copies = [Path(path).with_suffix(".real") for path in paths]
+    for path, copy in zip(paths, copies, strict=True):
+        copy.write_text(Path(path).read_text().replace("z.real,z.imag", "z_real,z_imag"))
+    subprocess.run([tool, "-s", "8", "-c", table, *copies], check=True, capture_output=True)
     rows = csv.DictReader(line for line in table.read_text().splitlines() if line[:1] != "#")
     summary = {row.pop("name"): {key: float(value) for key, value in row.items()} for row in rows}
-    table.unlink()
+    for path in (table, *copies):
+        path.unlink()
     return summary

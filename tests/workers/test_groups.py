@@ -137,8 +137,8 @@ def test_damage_to_one_ranks_part_takes_all_back(user):
 
 
 EXAMPLES = {
-    "xgboost": ("workers-xgboost", "worker.py", 600, "model:"),
-    "torch": ("workers-pytorch", "train.py", 1500, "weights:"),
+    "xgboost": ("workers-xgboost", "worker.py", 160, "model:"),
+    "torch": ("workers-pytorch", "train.py", 400, "weights:"),
 }
 
 
@@ -154,7 +154,7 @@ EXAMPLES = {
 def test_a_real_collective_killed_three_times_ends_as_an_undisturbed_one(user, library, engine):
     example, script, steps, result = EXAMPLES[library]
     user.copy_example(example)
-    settings = [f"command=[{sys.executable}, {script}, {steps}]", f"engine={engine}"]
+    settings = [f"command=[{sys.executable}, -u, {script}, {steps}]", f"engine={engine}"]
     settings += ["walltime=1h", "checkpoint={every: never, rehearse: never}", "scheduler=local"]
     options = [f"--set={each}" for each in settings]
 

@@ -1,0 +1,195 @@
+"""The command line as a user meets it: in pipes, on a terminal, and with mistakes."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+from xml.etree import ElementTree
+
+import pytest
+from click.testing import CliRunner
+
+from ckptorch.cli import COMMANDS, cli
+from ckptorch.record import events as e
+from support.jobs import CKPTORCH
+from support.journals import long_past, make_job
+
+WAITS = "echo one; until [ -e go ]; do sleep 0.05; done; printf 'two\\377'; echo err >&2"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "job.yaml"),
+        ("command: [a, b\n", "job.yaml:"),
+        ("command: 'true'\nwaltime: 1h\n", "job.yaml:2"),
+        ("command: no-such-program x\n", "Command not found"),
+        ("command: 'true'\nengine: crui\n", "criu"),
+        ("command: 'true'\nscheduler: slurm\n", "cannot be used here"),
+        ("command: 'true'\nspace: {}\n", "ckptorch sweep"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(user, text, words):
+    if text:
+        (user.dir / "job.yaml").write_text(text)
+    done = user("submit", "job.yaml", status=2)
+    assert words in done.stderr and done.stderr.count("\n") == 1 and not done.stdout
+    assert not list(user.dir.glob(".ckptorch/*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["stauts"], "ckptorch status"),
+        (["submit", "python", "train.py"], "put `--` before"),
+        (["status", "nothing"], "There is no job"),
+        (["run", "--walltime", "soon", "--", "true"], "walltime"),
+    ],
+)
+def test_mistyped_commands_get_a_way_out(user, arguments, words):
+    assert words in user(*arguments, status=2).stderr
+
+
+def test_every_command_has_help_and_help_loads_little(user):
+    listing = user("--help").stdout
+    for name in COMMANDS:
+        assert name in listing and "Usage" in CliRunner().invoke(cli, [name, "--help"]).output
+    imports = user("--help", env=user.env | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
+    assert not {"rich", "yaml", "psutil", "msgspec"} & set(imports)
+    assert user("--version").stdout.startswith("ckptorch 0.")
+
+
+def test_init_writes_a_file_that_means_the_command(user):
+    words = ["echo", "no", "010", "a: #b", "it's"]
+    user("init", "--", *words)
+    found = json.loads(
+        user("submit", "job.yaml", "--dry-run", "--json", "--set=walltime=4:00:00").stdout
+    )
+    assert (found["command"], found["walltime_s"], found["memory_bytes"]) == (words, 14400, None)
+    assert "Name another file" in user("init", "--", "true", status=2).stderr
+    assert not (user.dir / ".ckptorch").exists()
+
+
+def test_completion_offers_commands_and_job_names(user):
+    make_job(user.job_dir("fit"), [])
+    assert "_ckptorch_completion" in user("completion", "bash").stdout
+    for line, offered in (("ckptorch res", "resume"), ("ckptorch status f", "fit")):
+        asked = {"_CKPTORCH_COMPLETE": "bash_complete", "COMP_WORDS": line}
+        asked["COMP_CWORD"] = str(line.count(" "))
+        assert user(env=user.env | asked).stdout == f"plain,{offered}\n"
+
+
+@pytest.mark.needs("criu")
+def test_a_job_from_submission_to_removal(user):
+    user("submit", "--name=job", "--walltime=1h", "--set=scheduler=local", "--", "sh", "-c", WAITS)
+    following = user.start("logs", "job", "-f", stdout=subprocess.PIPE)
+    user.wait_for_output("one")
+    assert user("checkpoint", "job").stdout == "1\n"
+    user.until(lambda: user.status()["memory_bytes"], "a pulse")
+    shown = user("status", "job", cwd="/").stdout
+    for words in ("running", "checkpoint 1", "at risk", "left", "% CPU", "before the limit"):
+        assert words in shown
+    assert "\x1b" not in shown
+    assert "already running" in user("rm", "job", status=2).stderr
+    (user.dir / "go").touch()
+    assert following.communicate()[0] == b"one\ntwo\xff"
+    assert user("logs", "job", "--stderr").stdout == "err\n"
+    assert (
+        "already completed"
+        in user("submit", "--name=job", "--", "sh", "-c", WAITS, status=2).stderr
+    )
+    user.wait_for_exit_of_processes()
+    user("rm", "job")
+    assert user("status", "--json").stdout == "[]\n"
+
+
+def on_a_terminal(user, *arguments, **variables):
+    ours, theirs = pty.openpty()
+    env = {**user.env, "TERM": "xterm", "NO_COLOR": "", **variables}
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen([CKPTORCH, *arguments], cwd=user.dir, env=env, **streams):
+        os.close(theirs)
+        shown = b""
+        with open(ours, "rb", buffering=0) as screen, suppress(OSError):
+            while block := screen.read(4096):
+                shown += block
+    return shown.decode()
+
+
+@pytest.mark.needs("criu")
+def test_waiting_is_live_on_a_terminal_and_plain_under_no_color(user):
+    file = user.write_job("sleep 1; printf '\\033]0;title\\007[bold]oops\\n' >&2; exit 3")
+    live = on_a_terminal(user, "submit", file, "--wait")
+    assert "\x1b[?25l" in live and "at risk" in live
+    assert "[bold]oops" in live and "\x1b]0;" not in live
+    assert "ckptorch logs job --stderr" in live
+    plain = on_a_terminal(user, "submit", file, "--name=again", "--wait", NO_COLOR="1")
+    assert "\x1b" not in plain and "allocation began" in plain
+
+
+def test_a_lost_job_is_not_shown_as_running(user):
+    make_job(user.job_dir(), [e.Submitted(None, "ticket"), e.Began("node7", None)])
+    status = user.status()
+    assert (status["state"], status["next_command"]) == ("paused", "ckptorch resume job")
+
+
+def test_many_jobs_take_one_query(user):
+    for number in range(40):
+        make_job(user.job_dir(f"job{number}"), long_past(1, "slurm", str(number + 1)))
+    (user.root / "squeue").write_text(f"#!/bin/sh\necho >> {user.root}/queries\n")
+    (user.root / "squeue").chmod(0o755)
+    found = json.loads(user("status", "--json", env=user.env | {"PATH": str(user.root)}).stdout)
+    assert [each["state"] for each in found] == ["paused"] * 40
+    assert (user.root / "queries").read_text() == "\n"
+
+
+def test_the_report_is_self_contained_and_text_stays_text(user):
+    nasty = "<script>alert('&')</script>"
+    past = [*long_past(3, None), e.Setback("save", nasty), e.Ended("failed", nasty)]
+    make_job(user.job_dir(), past, command=("./fit", nasty))
+    page = user("report", "job", "-o", "-").stdout
+    assert "<script" not in page and "http" not in page.replace("http-equiv", "")
+    body = ElementTree.fromstring(page[page.index("<body") : page.index("</html>")])
+    text = " ".join(body.itertext())
+    assert text.count(nasty) >= 2
+    assert all(title in text for title in ("Timeline", "Checkpoints", "in the queue", "useful"))
+
+
+@pytest.mark.needs("criu")
+def test_doctor_really_tries_the_engines(user):
+    report = json.loads(user("doctor", "--json").stdout)
+    assert (report["ok"], report["engine"], report["scheduler"]) == (True, "criu", "local")
+    user.lose_namespaces()
+    user.env["XDG_CACHE_HOME"] = str(user.root)
+    criu = json.loads(user("doctor", "--json", status=None).stdout)["findings"][0]
+    assert (criu["ok"], "namespaces" in criu["message"]) == (False, True)
+
+
+@pytest.mark.needs("criu")
+def test_doctor_carries_a_job_across_allocations_and_leaves_nothing(user):
+    done = user("doctor", "--on-node", "--set=walltime=3s", "--set=engine=criu")
+    assert "requeued and restored to the right output" in done.stdout
+    assert not os.listdir(user.dir)
+
+
+@pytest.mark.needs("criu")
+def test_the_python_api(user):
+    code = f"""
+import pathlib, time, ckptorch
+job = ckptorch.submit({{"name": "job", "command": {WAITS!r}, "scheduler": "local"}})
+try:
+    job.wait(timeout=0.1)
+except TimeoutError:
+    while not job.status().engine:
+        time.sleep(0.05)
+print(job.checkpoint(), job.pause().state, len(job.checkpoints()))
+job.resume()
+print(ckptorch.Job("job").cancel().state)
+pathlib.Path("go").touch()
+job.resume(checkpoint=1)
+print(job.wait().exit_status, all(hasattr(ckptorch, name) for name in ckptorch.__all__))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=user.dir, env=user.env)
+    assert printed == b"1 paused 2\ncancelled\n0 True\n"

@@ -1,0 +1,42 @@
+"""The margin and the interval, against worked examples."""
+
+import math
+
+import pytest
+
+from ckptorch.record import events as e
+from ckptorch.record.state import State
+from ckptorch.spec.model import CheckpointPolicy
+from ckptorch.supervisor import timing
+
+GIB, HOUR = 1 << 30, 3600
+
+
+def plan(save_s, *, memory=GIB, length_s=4 * HOUR, interruptions=0, policy=None):
+    state = State(interruptions=interruptions)
+    state.apply(e.Saved(1, 60, 1, GIB, pause_s=1, durable_s=save_s))
+    times = {"elapsed_s": 0, "remaining_s": length_s, "jitter_s": 5}
+    return timing.plan(policy or CheckpointPolicy(), state, memory_bytes=memory, **times)
+
+
+def test_the_margin_follows_cost_memory_and_jitter():
+    assert plan(10).margin_s == 3 * 10 + 60 + 5
+    assert plan(10, memory=4 * GIB).margin_s == 3 * 40 + 60 + 5
+    assert plan(10, length_s=60).margin_s == 1.5 * 10 + 5
+    assert "measured" in plan(10).margin_why
+
+
+def test_the_interval_is_young_dalys_until_that_costs_over_two_percent():
+    calm, rough = plan(10), plan(10, interruptions=2)
+    assert calm.every_s == pytest.approx(math.sqrt(2 * 10 * 12 * HOUR))
+    assert "Young/Daly" in calm.every_why
+    assert (rough.every_s, "2%" in rough.every_why) == (10 / 0.02, True)
+
+
+def test_the_job_file_overrides_both():
+    fixed = plan(10, policy=CheckpointPolicy(every_s="never", margin_s=7.0))
+    assert (fixed.every_s, fixed.margin_s) == (None, 7)
+
+
+def test_however_short_the_allocation_the_job_gets_some():
+    assert timing.time_to_stop(deadline=103, margin_s=60, running_since=100) > 100.5
