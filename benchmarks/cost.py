@@ -75,8 +75,8 @@ def take_turn(saver: Saver) -> None:
 
 
 def time_save(saver: Saver) -> dict[str, float]:
-    take_turn(saver)
     saver.prepare_save()
+    take_turn(saver)
     began = time.time()
     new_bytes = saver.save()
     durable_s = time.time() - began
@@ -114,9 +114,8 @@ def measure(saver: Saver, repeats: int) -> Samples:
 
 
 def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})".replace(
-        "e+03", "k"
-    )
+    figures = (statistics.median(values), min(values), max(values))
+    return "{} ({}-{})".format(*(f"{each:.{0 if each >= 100 else 2}f}" for each in figures))
 
 
 def row(*cells: object) -> None:
@@ -198,9 +197,8 @@ def share(root: Path, options: argparse.Namespace) -> None:
     for engine in options.engine:
         keys = {"walltime": "60s", "checkpoint": {"every": "auto", "rehearse": "auto"}}
         with running(Ckptorch, root, WORKLOADS["eighth"](), engine, **keys) as saver:
-            while not saver.user.events("ended"):
-                time.sleep(1)
-            saver.close()
+            take_turn(saver)
+            saver.save_and_stop()
             launched = time.time()
             saver.restore()
             while len(saver.user.events("ended")) < 2:

@@ -16,7 +16,7 @@ from ckptorch.record.lease import current_owner
 from ckptorch.sandbox.container import Container
 from ckptorch_criu.install import installed_criu
 
-_PATIENCE_S = 900.0
+_PATIENCE_S = 600.0
 
 
 def until(condition) -> None:
@@ -98,7 +98,11 @@ class _Raw(Saver):
             self._container.close()
 
     def prepare_save(self) -> None:
-        shutil.rmtree(self.store, ignore_errors=True)
+        """The last checkpoint stays until the next is complete, as it has to in real use."""
+        earlier = self.store.with_name("earlier")
+        shutil.rmtree(earlier, ignore_errors=True)
+        if self.store.exists():
+            self.store.rename(earlier)
         self.store.mkdir()
 
     def _contain(self) -> None:
@@ -153,8 +157,12 @@ class RawDmtcp(_Raw):
         self._spawn("dmtcp_launch", *self._places, *self._options, "sh", "-c", self.command)
 
     def save(self) -> int:
-        self._call("dmtcp_command", "--checkpoint")
-        until((self.store / "dmtcp_restart_script.sh").exists)
+        # The command returns at once. The coordinator writes this when all images are complete.
+        script = self.dir / "dmtcp_restart_script.sh"
+        script.unlink(missing_ok=True)
+        # It is refused for a moment after a restart.
+        self._call("timeout", "60", "sh", "-c", "until dmtcp_command -c; do sleep 0.01; done")
+        until(lambda: script.exists() or (self.store / script.name).exists())
         return self.sync()
 
     def save_and_stop(self) -> None:

@@ -93,6 +93,10 @@ class Lookout:
         # After mere notice, a command that ends has ended of its own accord.
         return "deadline" if signals or self.given_notice else None
 
+    @property
+    def got_term(self) -> bool:
+        return signal.SIGTERM in self._signals
+
     def job_was_signalled(self) -> bool:
         """If so, an image of the job would hold processes that are dead or have begun to exit."""
         self.stop()

@@ -157,7 +157,10 @@ class Watch:
     def _is_spoiled(self) -> bool:
         """A restored process would act on the scheduler's TERM, and might even exit with 0."""
         imaged = registry.images_processes(self._execution.means.engine)
-        return imaged and self._lookout.job_was_signalled()
+        # A worker's supervisor cannot ask the scheduler, but nobody else sends it a TERM.
+        is_member = self._spec.workers is not None and self._spec.workers.member is not None
+        signalled = self._lookout.got_term if is_member else self._lookout.job_was_signalled()
+        return imaged and signalled
 
     def _warn_of_risk(self, headline: str, reason: str) -> None:
         self._journal.warn(f"{headline}, so this job may not survive its time limit: {reason}")
