@@ -80,7 +80,7 @@ def time_save(saver: Saver) -> dict[str, float]:
     began = time.time()
     new_bytes = saver.save()
     durable_s = time.time() - began
-    time.sleep(0.2)
+    time.sleep(1)  # For the metronome to note its gap. One under 20 ms is not seen.
     pause_s = max((end - start for start, end in saver.gaps_since(began)), default=0.02)
     return dict(zip(MEASURES, (pause_s, durable_s, new_bytes / MIB), strict=False))
 

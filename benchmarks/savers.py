@@ -66,9 +66,11 @@ class Ckptorch(Saver):
         self.user.write_job(self.command, engine=engine, checkpoint=policy, **keys)
 
     def start(self) -> None:
-        self._run = self.user.start("run", "job.yaml")
+        self.restore()
+        self.user.wait_for_events("started")
 
-    restore = start
+    def restore(self) -> None:
+        self._run = self.user.start("run", "job.yaml")
 
     def save(self) -> int:
         job = Job(self.user.job_dir())
