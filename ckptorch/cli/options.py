@@ -68,4 +68,4 @@ def _locate(name: str) -> Path:
 
 
 def _is_job_file(name: str) -> bool:
-    return name.endswith((".yaml", ".yml")) and os.path.isfile(name)
+    return name.lower().endswith((".yaml", ".yml")) and os.path.isfile(name)

@@ -107,8 +107,12 @@ class JobDirectory:
                 return path
             return str(self.path.parents[1] / Path(path).relative_to(was.parents[1]))
 
-        policy = replace(spec.checkpoint, dir=spec.checkpoint.dir and follow(spec.checkpoint.dir))
-        return replace(spec, workdir=follow(spec.workdir), checkpoint=policy)
+        def moved(job: JobSpec) -> JobSpec:
+            policy = replace(job.checkpoint, dir=job.checkpoint.dir and follow(job.checkpoint.dir))
+            sweep = job.sweep and replace(job.sweep, job=moved(job.sweep.job))
+            return replace(job, workdir=follow(job.workdir), checkpoint=policy, sweep=sweep)
+
+        return moved(spec)
 
     @property
     def checkpoints(self) -> Path:
