@@ -212,6 +212,8 @@ class Execution:
             try:
                 self._session.freeze(image, timeout or _time_limit(memory))
                 self.frozen = True
+                if self._engine.images_processes and self._stage.exit_status() is not None:
+                    raise EngineError("the job had just ended")  # Restored, it would not say how.
                 if self._group:
                     self._group.check_cut()
                 blobs, clocks = image.blobs(), self._container.clocks()

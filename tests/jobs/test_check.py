@@ -36,7 +36,7 @@ def test_a_restore_that_changes_the_result_is_found_beside_chance(user):
     born = "open('/proc/self/stat').read().split()[21]"
     body = f"first = {born} if step == 0 else first; print(time.time(), first == {born})"
     found = check(user, body, status=1)
-    assert found["verdict"] == "differs" and "False" in found["reason"]
+    assert found["verdict"] == "differs" and "False" in found["reason"], found
 
 
 def test_a_program_that_cannot_be_saved_fails_with_the_cause(user):

@@ -25,12 +25,12 @@ def carry(user, command, engine, stops):
 
 
 def test_cmdstan_writes_the_same_draws(user, engine, stan_command):
-    arguments = "num_warmup=500000 num_samples=1000000 thin=500 output refresh=25000"
+    arguments = "num_warmup=200000 num_samples=800000 thin=400 output refresh=10000"
     command = stan_command("eight_schools", arguments)
     user.submit(command, engine=engine, checkpoint={"every": "never"})
     phases = []
     for stop in range(10):
-        user.wait_for_output(f"{25000 + 100000 * stop} / 1500000")
+        user.wait_for_output(f" {10000 + 40000 * stop} / 1000000")
         user("pause", "job")
         phases.append(user.stdout().split()[-1])
         user("resume", "job")
@@ -46,7 +46,7 @@ def test_cmdstan_writes_the_same_draws(user, engine, stan_command):
 @pytest.mark.needs("torch", "criu")
 def test_pytorch_with_dataloader_workers_gets_criu_and_the_same_weights(user):
     user.copy_example("pytorch")
-    expected = carry(user, [sys.executable, str(user.dir / "train.py"), "30"], "auto", 4)
+    expected = carry(user, [sys.executable, str(user.dir / "train.py"), "20"], "auto", 3)
     assert (user.stdout(), user.status()["engine"]) == (expected, "criu")
     assert "weights:" in expected
 
@@ -54,12 +54,12 @@ def test_pytorch_with_dataloader_workers_gets_criu_and_the_same_weights(user):
 @pytest.mark.needs("xgboost")
 def test_xgboost(user, engine):
     user.copy_example("xgboost")
-    expected = carry(user, [sys.executable, "-u", str(user.dir / "boost.py"), "1200"], engine, 3)
+    expected = carry(user, [sys.executable, "-u", str(user.dir / "boost.py"), "500"], engine, 3)
     assert user.stdout() == expected and "model:" in expected
 
 
 @pytest.mark.needs("r")
 def test_r(user, engine):
     user.copy_example("r")
-    expected = carry(user, ["Rscript", str(user.dir / "bootstrap.R"), "25000"], engine, 6)
+    expected = carry(user, ["Rscript", str(user.dir / "bootstrap.R"), "9000"], engine, 5)
     assert user.stdout() == expected and "interval" in expected

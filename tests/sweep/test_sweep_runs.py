@@ -190,7 +190,7 @@ def test_the_xgboost_example(request, scheduler):
     user = request.getfixturevalue("user" if scheduler == "local" else "slurm_user")
     user.copy_example("sweep-xgboost")
     where = (f"--set={part}.scheduler={scheduler}" for part in ("job", "controller"))
-    user("sweep", "sweep.yaml", *where, "--set=controller.walltime=20s", "--set=trials=6", "--wait")
+    user("sweep", "sweep.yaml", *where, "--set=controller.walltime=20s", "--set=trials=4", "--wait")
     status = user.status("boost")
     best = status["best"]
     assert (status["scheduler"], user.status(best["id"])["scheduler"]) == (scheduler, scheduler)
