@@ -1,4 +1,4 @@
-"""Best value against CPU seconds for each policy, on a grid of real PyTorch trials.
+"""Best value against CPU seconds for each policy, on a grid of real training runs.
 
 The seed decides the order in which the trials come. A full search does not depend on that, so it
 runs once. CPU seconds are those of every process: trials, checkpoints, supervisors and controller.
@@ -19,11 +19,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import optuna
-from rig import User
+from rig import PROGRAMS, User
 
 from ckptorch.sandbox import linux
 
-TRAIN = Path(__file__).resolve().parents[1] / "examples/sweep-pytorch/train.py"
+TRAIN = PROGRAMS / "perceptron.py"
 GRID = {"lr": [0.001, 0.003, 0.01, 0.03, 0.1, 0.3], "weight_decay": [1e-5, 1e-3, 1e-2]}
 PARALLEL = 2
 
@@ -88,7 +88,7 @@ def measured(search, *arguments) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=54, help="a multiple of 27")
+    parser.add_argument("--epochs", type=int, default=27, help="a multiple of 27")
     options = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     linux.adopt_orphans()  # Background jobs count only once they have been waited for.

@@ -27,8 +27,6 @@ from ckptorch.supervisor.planner import Planner
 _TICK_S = 0.05
 # For orders to arrive, and for the members' supervisors to exit.
 _ORDERS_S = 1.0
-# Schedulers signal a job's processes before its supervisor.
-_SIGNAL_LAG_S = 0.2
 
 
 class Crew:
@@ -136,9 +134,7 @@ class Crew:
 
     def stop_behind_an_end(self) -> Stop | None:
         """A member that ends unasked may be the first sign of an eviction."""
-        self.lookout.nap(_SIGNAL_LAG_S)
-        self.lookout.ask()
-        return self.planner.stop()
+        return self.lookout.stop_behind_an_end() or self.planner.stop()
 
     def after_stop(self, stop: Stop, number: int | None) -> e.Ended:
         used_s = time.monotonic() - self.lookout.began

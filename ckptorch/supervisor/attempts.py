@@ -11,6 +11,7 @@ from ckptorch.errors import (
     CkptorchError,
     DamagedError,
     EngineError,
+    InputError,
     UnfitNodeError,
     WorkerDiedError,
 )
@@ -31,9 +32,6 @@ from ckptorch.supervisor.lookout import Lookout
 from ckptorch.supervisor.saving import adopt_unrecorded, record_setback
 from ckptorch.supervisor.watch import Exited, Stopped, Unsavable, Watch
 
-# Schedulers signal a job's processes before its supervisor, so an end may be news of an eviction.
-_SIGNAL_LAG_S = 0.2
-
 
 class Attempts:
     def __init__(
@@ -52,10 +50,16 @@ class Attempts:
         self._lookout = lookout
         self._allocation = allocation
         self._store = Store(job.checkpoints)
-        self._env = environment.prepare(self._spec)
         self._trouble = "they are all gone"
 
     def run(self) -> e.Ended:
+        try:
+            self._env = environment.prepare(self._spec)
+        except InputError:
+            # A scheduler that ends the allocation kills `setup` too, which is not its fault.
+            if stop := self._lookout.stop_behind_an_end():
+                return self._after_stop(Stopped(stop, None))
+            raise
         adopt_unrecorded(self._store, self._journal)
         ended = None
         while not ended:
@@ -189,10 +193,7 @@ class Attempts:
 
     def _unless_stopping(self, status: int | None = None) -> e.Ended | None:
         """An end that the scheduler caused is no verdict on the job, even if its status is 0."""
-        if status != 0:
-            self._lookout.nap(_SIGNAL_LAG_S)
-        self._lookout.ask()
-        stop = self._lookout.stop()
+        stop = self._lookout.stop_behind_an_end(wait=status != 0)
         # Ctrl-C and a plain kill reach only the supervisor, but `kill -1` or a shutdown reach all.
         killed = stop == "interrupted" and (status is None or status < 0 or status > 128)
         if stop and (killed or stop in ("evicted", "descheduled")):

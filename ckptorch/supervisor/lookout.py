@@ -13,6 +13,7 @@ from ckptorch.scheduler import Allocation, Ending
 from ckptorch.supervisor.lifecycle import Stop
 
 WARNING = signal.SIGUSR1
+_SIGNAL_LAG_S = 0.2
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -92,6 +93,13 @@ class Lookout:
             return "evicted" if self.given_notice else "interrupted"
         # After mere notice, a command that ends has ended of its own accord.
         return "deadline" if signals or self.given_notice else None
+
+    def stop_behind_an_end(self, *, wait: bool = True) -> Stop | None:
+        """Schedulers signal a job's processes before its supervisor, so an end may be news."""
+        if wait:
+            self.nap(_SIGNAL_LAG_S)
+        self.ask()
+        return self.stop()
 
     @property
     def got_term(self) -> bool:

@@ -129,6 +129,13 @@ def test_limit_on_allocations_stops_the_job_saved(user, counter):
     counter.finish()
 
 
+def test_setup_that_dies_with_its_allocation_is_no_failure(user):
+    ending = "[ -e once ] || { touch once; kill -USR1 $PPID; kill -9 $$; }"
+    user("submit", user.write_job("echo ran", setup=ending), "--wait")
+    assert (user.stdout(), user.status()["allocations"]) == ("ran\n", 2)
+    user("submit", user.write_job("true", "bad", setup="false"), "--wait", status=70)
+
+
 def test_crash_after_a_restore_is_retried(user, counter, engine):
     counter.submit(engine)
     user.cycle()

@@ -84,13 +84,15 @@ def test_a_job_is_not_completed_until_its_outputs_have_arrived(condor):
 @pytest.mark.needs("dmtcp")
 def test_a_node_without_namespaces_restores_in_a_new_sandbox(condor):
     condor.pool.set_up_nodes(NO_NAMESPACES)
-    command = 'cd "$PWD"; for i in 1 2 3 4 5 6 7 8; do echo $i | tee -a "$PWD/out"; sleep 1; done'
+    born = """$(cut -d' ' -f22 "/proc/$$/stat")"""  # It changes at a restore.
+    wait = f'while [ "{born}" = "$born" ]; do sleep 0.5; done'
+    command = f'born={born}; for i in 1 2; do echo $i | tee -a "$PWD/out"; {wait}; done'
     condor.submit(command, env={"PATH": "/opt/dmtcp/bin:/usr/bin"})
     condor.wait_for_output("1")
     condor.pool.run("condor_vacate_job", condor.id)
     status = condor.wait_for_end()
     assert (status["state"], status["engine"], status["restores"]) == ("completed", "dmtcp", 1)
-    assert (condor.user.dir / "out").read_text().split() == list("12345678")
+    assert (condor.user.dir / "out").read_text().split() == ["1", "2"]
 
 
 @only("transfer")

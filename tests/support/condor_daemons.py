@@ -67,6 +67,8 @@ PERIODIC_EXPR_INTERVAL = 1
 SHADOW_QUEUE_UPDATE_INTERVAL = 2
 STARTER_UPDATE_INTERVAL = 2
 SHUTDOWN_GRACEFUL_TIMEOUT = 5
+# But a vacated job has all the time that it needs to save.
+STARTER.SHUTDOWN_GRACEFUL_TIMEOUT = 120
 """
 
 # A job that asks for file transfer runs as on another machine, which has the system's programs
