@@ -1,5 +1,5 @@
 # Every target installs what it needs first. See docs/development.md.
-.PHONY: help setup demo test test-slow test-container test-all lint
+.PHONY: help setup demo test test-slow test-heavy test-container test-all lint
 
 # Tests mostly wait, so more of them run at once than there are cores.
 JOBS ?= 4
@@ -21,13 +21,16 @@ demo: ## carry a program across several allocations
 test: setup ## the quick tests
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: setup ## the other tests
-	$(PYTEST) -m slow $(ARGS)
+test-slow: setup ## the tests that wait for schedulers, or cycle for long
+	$(PYTEST) -m "slow and not heavy" $(ARGS)
+
+test-heavy: setup ## long runs of real workloads
+	$(PYTEST) -m heavy $(ARGS)
 
 test-container: ## the scheduler tests, on Debian trixie's SLURM and HTCondor
 	$(RUN) scripts/container test -n $(JOBS) $(or $(ARGS),tests/schedulers)
 
-test-all: test test-slow test-container ## every test
+test-all: test test-slow test-heavy test-container ## every test
 
 lint: ## ruff and mypy
 	$(RUN) scripts/setup workloads

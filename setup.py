@@ -11,6 +11,7 @@ PROGRAMS = {"ckptorch.native.launcher": "ckptorch/native/launcher.c"}
 LIBRARIES = {
     "ckptorch.native.libsemaphores": "ckptorch/native/semaphores.c",
     "ckptorch.native.libtracker": "ckptorch/native/tracker.c",
+    "ckptorch_criu.libpolls": "backends/ckptorch_criu/polls.c",
     "ckptorch_criu.libshm": "backends/ckptorch_criu/shm.c",
     "ckptorch_dmtcp.libattributes": "backends/ckptorch_dmtcp/attributes.c",
     "ckptorch_dmtcp.libcompat": "backends/ckptorch_dmtcp/compat.c",

@@ -14,7 +14,7 @@ from rig import User
 
 from support import workers
 
-SAVED_AT, KILLED_AT, REPEATS = 250, 300, 3
+SAVED_AT, KILLED_AT, REPEATS = 100, 120, 3
 _SETTINGS = ("scheduler=local", "walltime=1h", "checkpoint={every: never, rehearse: never}")
 
 

@@ -13,6 +13,7 @@ def pytest_configure():
             "The tests must not run as root. `make test` and `scripts/as-test-user pytest`"
             " run them as an ordinary user."
         )
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # Threads that spin would starve the other tests.
     # No test may find the site's real scheduler. Test clusters name their own files.
     os.environ["SLURM_CONF"] = os.devnull
     os.environ["CONDOR_CONFIG"] = os.devnull

@@ -34,6 +34,7 @@ esac
 
 # A group's connections all lie in its own network. A lone worker's are dropped, and it reconnects.
 _CONNECTIONS = {"group": ["--tcp-established"], "worker": ["--tcp-close"]}
+_LIBRARIES = (native.SEMAPHORES, shm.LIBRARY, Path(__file__).with_name("libpolls.so"))
 _LAST_PID = "last-pid"
 _COLLECT_EVERY_S = 0.25
 
@@ -56,7 +57,7 @@ class CriuSession:
         self._script.chmod(0o700)
 
     def start(self) -> None:
-        libraries = [self._stage.provide(each) for each in (native.SEMAPHORES, shm.LIBRARY)]
+        libraries = [self._stage.provide(each) for each in _LIBRARIES]
         self._root = self._stage.launch(preload=libraries)
 
     def restore(self, timeout: float) -> None:
@@ -102,6 +103,7 @@ class CriuSession:
 
     def thaw(self) -> None:
         self._frozen.unlink()
+        (self._stage.workspace / "thawed").touch()  # For polls.c.
         with suppress(OSError):  # CRIU is dead, and its status says why.
             descriptor = os.open(self._go, os.O_WRONLY | os.O_NONBLOCK)
             os.write(descriptor, b"\n")

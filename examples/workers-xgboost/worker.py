@@ -7,6 +7,16 @@ import sys
 import numpy as np
 import xgboost
 
+
+class Progress(xgboost.callback.TrainingCallback):
+    """XGBoost's own log would go to the tracker."""
+
+    def after_iteration(self, model, epoch, evals_log):
+        if epoch % 10 == 0:
+            print(f"[{epoch}]", flush=True)
+        return False
+
+
 rank = int(os.environ["RANK"])
 random = np.random.default_rng(rank)
 features = random.normal(size=(20_000, 20))
@@ -20,7 +30,6 @@ with xgboost.collective.CommunicatorContext(
 ):
     data = xgboost.DMatrix(features, target, nthread=1)
     settings = {"max_depth": 6, "eta": 0.02, "nthread": 1}
-    model = xgboost.train(
-        settings, data, int(sys.argv[1]), evals=[(data, "train")], verbose_eval=10
-    )
+    rounds = int(sys.argv[1])
+    model = xgboost.train(settings, data, rounds, callbacks=[Progress()])
     print("model:", hashlib.sha256(model.save_raw()).hexdigest())

@@ -7,7 +7,7 @@ import pytest
 
 from support.jobs import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.heavy]
 
 
 def uninterrupted_output(user, command):

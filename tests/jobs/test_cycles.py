@@ -103,6 +103,18 @@ def test_fork_after_threaded_blas(user, engine):
     assert across_restores(user, engine, before, after) == "64000000.0"
 
 
+@pytest.mark.needs("criu")
+def test_a_threads_poll_is_not_interrupted(user):
+    before = """
+        import ctypes, struct, threading
+        reader, writer = os.pipe()
+        poll, watched = ctypes.CDLL(None).poll, struct.pack("ihh", reader, 1, 0)
+        thread = threading.Thread(target=lambda: print(poll(watched, 1, 600000)))
+        thread.start()
+    """
+    assert across_restores(user, "criu", before, "os.write(writer, b'x'); thread.join()") == "1"
+
+
 def test_monotonic_clock_never_goes_back(user, engine):
     after = "print(time.monotonic() > before)"
     assert across_restores(user, engine, "before = time.monotonic()", after) == "True"

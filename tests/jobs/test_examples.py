@@ -7,7 +7,7 @@ import pytest
 
 from support.stan_fits import StanCsv
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.heavy]
 
 
 def carry(user, command, engine, stops):

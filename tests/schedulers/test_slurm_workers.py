@@ -23,11 +23,11 @@ def hosts(status):
 def test_four_stan_chains_survive_a_killed_chain_and_a_requeue(slurm_user, stan_model):
     user, source = slurm_user, MODELS["eight_schools"]
     chain = (
-        f"{stan_model(source)} sample num_warmup=100000 num_samples=500000 thin=500 id=$RANK "
-        f"data file={source.with_suffix('.json')} random seed=1 output file=$RANK.csv refresh=20000"
+        f"{stan_model(source)} sample num_warmup=50000 num_samples=200000 thin=200 id=$RANK "
+        f"data file={source.with_suffix('.json')} random seed=1 output file=$RANK.csv refresh=5000"
     )
     user.submit(chain, workers={"count": 4, "nodes": 2})
-    workers.wait_for_all(user, " 20000 /", 4)
+    workers.wait_for_all(user, " 5000 /", 4)
     user("checkpoint", "job")
     workers.kill(user, 2)
     user.until(lambda: workers.each(user.status(), "restores") == [0, 0, 1, 0], "a restore")

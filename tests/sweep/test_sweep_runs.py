@@ -169,6 +169,7 @@ def test_tpe_closes_in_on_the_optimum(sweeper):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.needs("torch")
 def test_the_pytorch_example(user):
     user.copy_example("sweep-pytorch")
@@ -184,6 +185,7 @@ def test_the_pytorch_example(user):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.needs("xgboost")
 @pytest.mark.parametrize("scheduler", ["local", "slurm"])
 def test_the_xgboost_example(request, scheduler):

@@ -137,12 +137,13 @@ def test_damage_to_one_ranks_part_takes_all_back(user):
 
 
 EXAMPLES = {
-    "xgboost": ("workers-xgboost", "worker.py", 160, "model:"),
+    "xgboost": ("workers-xgboost", "worker.py", 220, "model:"),
     "torch": ("workers-pytorch", "train.py", 400, "weights:"),
 }
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("library", "engine"),
     [
