@@ -1,5 +1,6 @@
 """What was at a path at some moment."""
 
+import errno
 import os
 import stat
 from typing import Literal
@@ -52,8 +53,10 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 def status_of(path: str) -> os.stat_result | None:
     try:
         return os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
+            return None
+        raise
 
 
 def kind_of(status: os.stat_result) -> Kind:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from ckptorch import native
+
 
 @dataclass
 class Holdings:
@@ -17,6 +19,8 @@ class Holdings:
     """Mapped for writing, which need not show in a file's timestamps."""
     code: set[str] = field(default_factory=set)
     """Executables and libraries."""
+    untracked: set[str] = field(default_factory=set)
+    """Programs that could announce their changes, but were started without the library."""
 
     def scan(self, pids: Iterable[int]) -> None:
         for pid in pids:
@@ -36,16 +40,20 @@ class Holdings:
                 self.random_access.add(path)
 
     def _scan_mappings(self, pid: int) -> None:
+        program, names = os.readlink(f"/proc/{pid}/exe"), set()
         with open(f"/proc/{pid}/maps", "rb") as maps:
             for line in maps:
                 _, access, *rest = line.rstrip(b"\n").split(maxsplit=5)
                 if len(rest) < 4 or not _is_named(path := os.fsdecode(rest[3])):
                     continue
+                names.add(os.path.basename(path))
                 if b"w" in access and b"s" in access:
                     for group in (self.written, self.random_access, self.mapped):
                         group.add(path)
                 elif b"x" in access:
                     self.code.add(path)
+        if "libc.so.6" in names and native.TRACKER.name not in names:
+            self.untracked.add(program)
 
 
 def _is_named(path: str) -> bool:

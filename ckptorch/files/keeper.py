@@ -1,7 +1,7 @@
 """The one door to a running job's files: tracking, saving and rolling back."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,7 +41,13 @@ class FileKeeper:
         self._warn = warn
         self._ledger = Ledger(directory)
         self._tracker = Tracker(
-            self._ledger, paths, workdir=workdir, exempt=exempt, ignore=policy.ignore, warn=warn
+            self._ledger,
+            paths,
+            directory=paths.inside(os.path.realpath(directory)),
+            workdir=workdir,
+            exempt=exempt,
+            ignore=policy.ignore,
+            warn=warn,
         )
         self._mailbox = Mailbox(mailbox, self._tracker.handle)
         self._previous: Files = {}
@@ -59,7 +65,13 @@ class FileKeeper:
     def capture(self, snapshot: Snapshot, writer: Writer, holdings: Holdings) -> None:
         """The job must be frozen."""
         self._mailbox.drain()
-        self._tracker.note_created(self._tracker.matching(self._globs))
+        if holdings.untracked and not self._globs:
+            self._warn(
+                f"{min(holdings.untracked)} was started without the job's LD_PRELOAD, so only the "
+                "files that it has open at a checkpoint are rolled back. Add to that variable "
+                "instead of replacing it, or list the program's outputs in checkpoint.files."
+            )
+        self._tracker.note_created(self._matching(self._globs))
         self._tracker.note_found_open(holdings.written)
         origins = self._tracker.origins()
         private = [path for directory in self._private for path in self._paths.walk(directory)]
@@ -76,7 +88,10 @@ class FileKeeper:
 
         `undisturbed` says that the job has not run since. Returns where displaced data was kept.
         """
-        self._tracker.note_created(self._tracker.matching(globs))
+        in_force = {*globs, *self._ledger.globs.intersection(self._globs)}
+        self._tracker.note_created(self._matching(in_force))
+        # The job will not announce these again, even if their lines in the ledger are lost.
+        self._tracker.note_unknown(path for path in files if not self._is_private(path))
         origins = self._tracker.origins()
         wanted = origins | {path: was for path, was in files.items() if self._is_ours(path)}
         if undisturbed:
@@ -85,13 +100,19 @@ class FileKeeper:
         aside = self._asides / str(max(taken, default=0) + 1)
         rollback = Rollback(self._paths, self._store, self._ledger, aside, self._warn)
         rollback.apply(wanted)
-        self._tracker.note_before_change(self._tracker.matching(self._globs), any_size=True)
+        self._tracker.note_before_change(self._matching(self._globs), any_size=True)
+        self._ledger.add_globs(self._globs)
         self.remember(files)
         return aside if rollback.displaced else None
 
+    def _matching(self, globs: Iterable[str]) -> list[str]:
+        return self._tracker.matching(globs, self._private)
+
+    def _is_private(self, path: str) -> bool:
+        return any(is_within(path, directory) for directory in self._private)
+
     def _is_ours(self, path: str) -> bool:
-        private = any(is_within(path, directory) for directory in self._private)
-        return private or self._tracker.covers(path)
+        return self._is_private(path) or self._tracker.covers(path)
 
 
 def _bears_mark(path: str, entry: Entry | None, origins: Mapping[str, Entry | None]) -> bool:

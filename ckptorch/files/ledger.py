@@ -5,7 +5,7 @@ A checkpoint says nothing of paths that the job reached later, so a rollback tak
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from blake3 import blake3
@@ -21,16 +21,20 @@ FORMAT = 1
 _BLOCK = 1 << 20
 
 
-class _Origin(Struct, frozen=True):
+class _Origin(Struct, frozen=True, omit_defaults=True):
     path: str
     entry: Entry | None
+    is_glob: bool = False
 
 
 class Ledger:
     def __init__(self, directory: Path) -> None:
         self._log: RecordLog[_Origin] = RecordLog(directory / "files.log", _Origin, FORMAT)
         self._data = directory / "originals.bin"
-        self.origins = {origin.path: origin.entry for origin in self._log.read_new()}
+        records = self._log.read_new()
+        self.origins = {each.path: each.entry for each in records if not each.is_glob}
+        self.globs = {each.path for each in records if each.is_glob}
+        """All that these once matched was entered, so any further match has been created since."""
 
     def copy_to(self, directory: Path) -> None:
         for path in (self._log.path, self._data):
@@ -41,6 +45,11 @@ class Ledger:
         if origins:
             self._log.append(*(_Origin(path, entry) for path, entry in origins.items()))
             self.origins.update(origins)
+
+    def add_globs(self, globs: Iterable[str]) -> None:
+        if new := set(globs) - self.globs:
+            self._log.append(*(_Origin(pattern, None, is_glob=True) for pattern in new))
+            self.globs |= new
 
     def keep_contents(self, path: str, entry: Entry) -> Entry:
         """Copy a file that the job is about to change."""

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+_MOST_LINKS = 40
+
 
 def is_within(path: str, directory: str) -> bool:
     return path == directory or path.startswith(directory.rstrip("/") + "/")
@@ -36,6 +38,17 @@ class PathMap:
         if name in ("", ".", ".."):
             return self.resolve(path)
         return os.path.join(self.resolve(parent), name)
+
+    def is_descriptor(self, path: str) -> bool:
+        """Whether links lead from `path` into /proc, where each process finds its own files."""
+        outside = self.outside(path)
+        with suppress(OSError):  # It is no link.
+            for _ in range(_MOST_LINKS):
+                parent = os.path.realpath(os.path.dirname(outside))
+                if is_within(parent, "/proc"):
+                    return True
+                outside = os.path.join(parent, os.readlink(outside))
+        return False
 
     def walk(self, directory: str) -> Iterator[str]:
         """Everything below `directory`, following no link and entering no other mount."""

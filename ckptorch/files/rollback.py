@@ -34,6 +34,9 @@ class Rollback:
 
     def apply(self, wanted: Files) -> None:
         read_status = status_reader(self._paths)
+        for path in sorted(wanted):
+            if (status := read_status(path)) and stat.S_ISDIR(status.st_mode):
+                _unlock(self._paths.outside(path), status, os.R_OK | os.W_OK | os.X_OK)
         for path in sorted(wanted, reverse=True):
             if status := read_status(path):
                 self._clear_unless_fitting(path, status, wanted[path])
@@ -81,14 +84,14 @@ class Rollback:
     def _put_back_contents(self, path: str, entry: Entry, status: os.stat_result | None) -> None:
         outside, intact = self._paths.outside(path), 0
         if status:
+            _unlock(outside, status, os.R_OK)
             with open(outside, "rb") as file:
                 intact = self._matching_prefix(entry, file)
                 if intact == entry.size == status.st_size:
                     return
                 if intact < status.st_size:
                     self._copy_aside(path, file, intact)
-            if not os.access(outside, os.W_OK):
-                os.chmod(outside, 0o600)
+            _unlock(outside, status, os.R_OK | os.W_OK)
         # In place, so that hard links, the owner and other people's open descriptors stay valid.
         with open(os.open(outside, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             if entry.blob:
@@ -116,6 +119,13 @@ class Rollback:
         place = self._aside / path.lstrip("/")
         place.parent.mkdir(parents=True, exist_ok=True)
         return place
+
+
+def _unlock(path: str, status: os.stat_result, access: int) -> None:
+    """The job may have taken its own rights away since. The saved mode is put back at the end."""
+    if not os.access(path, access):
+        with suppress(PermissionError):
+            os.chmod(path, stat.S_IMODE(status.st_mode) | access << 6)
 
 
 def _set_attributes(path: str, entry: Entry) -> None:

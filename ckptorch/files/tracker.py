@@ -1,8 +1,10 @@
 """Decides which paths are the job's own, and enters them in the ledger before they change."""
 
 import fnmatch
+import functools
 import glob
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
@@ -20,15 +22,20 @@ LARGEST_ORIGINAL = 4 << 30
 # Python replaces these atomically, checks them itself, and shares them between jobs.
 _CACHES = ("*/__pycache__", "*/__pycache__/*")
 
+_WILDCARD = re.compile(r"[*?[]")
+_STORE_OR_SCRATCH = re.compile(r"ckptorch-[0-9a-f]{12}")
+
 
 class Tracker:
-    """`exempt` are directories never to track; `ignore` are globs relative to `workdir`."""
+    """`exempt` are directories never to track; `ignore` are globs relative to `workdir`, which do
+    not reach into the job's own `directory`."""
 
     def __init__(
         self,
         ledger: Ledger,
         paths: PathMap,
         *,
+        directory: str,
         workdir: str,
         exempt: Sequence[str],
         ignore: Sequence[str],
@@ -36,9 +43,10 @@ class Tracker:
     ) -> None:
         self._ledger = ledger
         self._paths = paths
+        self._directory = directory
         self._workdir = workdir
         self._exempt = ("/proc", "/sys", *exempt)
-        ignored = [os.path.normpath(os.path.join(glob.escape(workdir), each)) for each in ignore]
+        ignored = [form for pattern in ignore for form in self._absolute_forms(pattern)]
         self._ignored = (*_CACHES, *ignored, *(f"{pattern}/*" for pattern in ignored))
         self._warn = warn
         self._turn = threading.Lock()
@@ -50,9 +58,13 @@ class Tracker:
     def covers(self, path: str) -> bool:
         if any(is_within(path, directory) for directory in self._exempt):
             return False
+        if os.path.dirname(path) == self._directory:
+            return True
         return not any(fnmatch.fnmatchcase(path, pattern) for pattern in self._ignored)
 
     def handle(self, announcement: Announcement) -> None:
+        if announcement.kind == "content" and self._paths.is_descriptor(announcement.path):
+            return
         follow = (
             self._paths.resolve if announcement.kind == "content" else self._paths.resolve_parent
         )
@@ -75,17 +87,42 @@ class Tracker:
     def note_found_open(self, paths: Iterable[str]) -> None:
         """For programs that announce nothing, such as static ones. Their past is unknown."""
         regular = (path for path in paths if os.path.isfile(self._paths.outside(path)))
-        self._note(regular, lambda _: Entry("unsaved"))
+        self.note_unknown(regular)
 
-    def matching(self, patterns: Iterable[str]) -> list[str]:
-        """The paths that globs match, with all that lies in matched directories."""
+    def note_unknown(self, paths: Iterable[str]) -> None:
+        self._note(paths, lambda _: Entry("unsaved"))
+
+    def matching(self, patterns: Iterable[str], own: Sequence[str]) -> list[str]:
+        """The paths that globs match, with all that lies in matched directories.
+
+        The records and checkpoints of jobs are left out, but for the directories in `own`.
+        """
+
+        @functools.cache
+        def is_record(directory: str) -> bool:
+            if directory in own or is_within(self._workdir, directory):
+                return False
+            return _holds_records(self._paths.outside(directory)) or is_record(
+                os.path.dirname(directory)
+            )
+
         found = []
         workdir = self._paths.outside(self._workdir)
         for pattern in patterns:
             for match in glob.glob(pattern, root_dir=workdir, recursive=True):
                 path = self._paths.resolve(self._paths.inside(os.path.join(workdir, match)))
                 found += [path, *self._paths.walk(path)]
-        return found
+        return [path for path in found if not is_record(path)]
+
+    def _absolute_forms(self, pattern: str) -> set[str]:
+        """As written, and with links resolved, as they are in the paths that it is to match."""
+        wildcard = _WILDCARD.search(pattern)
+        cut = pattern.rfind("/", 0, wildcard.start()) + 1 if wildcard else len(pattern)
+        fixed = os.path.join(self._workdir, pattern[:cut])
+        return {
+            os.path.normpath(os.path.join(glob.escape(start), pattern[cut:]))
+            for start in (fixed, self._paths.resolve(fixed))
+        }
 
     def _note(self, paths: Iterable[str], origin: Callable[[str], Entry | None]) -> None:
         with self._turn:
@@ -115,3 +152,9 @@ class Tracker:
             "first. If it does, list the file in checkpoint.files; if not, in checkpoint.ignore."
         )
         return replace(entry, kind="unsaved")
+
+
+def _holds_records(directory: str) -> bool:
+    if _STORE_OR_SCRATCH.fullmatch(os.path.basename(directory)):
+        return True
+    return all(os.path.exists(f"{directory}/{name}") for name in ("job.json", "journal.log"))

@@ -73,7 +73,10 @@ static void send_and_wait(const char *message) {
         sprintf(slot, "%smailbox/%d.%u", scratch(), getpid(), serial);
         if (syscall(SYS_symlinkat, message, AT_FDCWD, slot) == 0)
             break;
-        if (errno != EEXIST)
+        /* Going on unannounced would spoil the next rollback. Failing saves tell the user why. */
+        if (errno == ENOSPC || errno == EDQUOT)
+            syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &(struct timespec){0, 50000000}, NULL);
+        else if (errno != EEXIST)
             return;
     }
     char unused;
@@ -97,6 +100,18 @@ static uint64_t fingerprint(char *path) {
     return hash ^ hash >> 32;
 }
 
+/* Otherwise the supervisor ignores the message, and a later try must send its own: `cp -f` opens a
+ * read-only file in vain, and then removes it. */
+static bool may_change(char *path, const struct stat *in_place) {
+    if (in_place)
+        return S_ISREG(in_place->st_mode) && syscall(SYS_faccessat, AT_FDCWD, path, W_OK) == 0;
+    char *name = strrchr(path, '/') + 1, first = *name;
+    *name = '\0';
+    bool allowed = syscall(SYS_faccessat, AT_FDCWD, path, W_OK | X_OK) == 0;
+    *name = first;
+    return allowed;
+}
+
 static void announce(enum kind kind, enum precondition needs, int directory, const char *name) {
     int saved_errno = errno;
     char message[1 + PATH_MAX], *path = message + 1;
@@ -108,7 +123,7 @@ static void announce(enum kind kind, enum precondition needs, int directory, con
         if ((needs == ANY || exists == (needs == EXISTS)) && (through_link || *slot != key)) {
             *message = kind;
             send_and_wait(message);
-            if (!through_link)
+            if (may_change(path, kind == CONTENT && exists ? &status : NULL))
                 *slot = key;
         }
     }

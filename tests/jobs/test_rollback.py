@@ -71,7 +71,9 @@ def test_every_kind_of_change_is_undone(user, engine, expected):
     assert contents(user.dir / "out") == at_checkpoint | {"colleague": b"not the job's"}
     aside = contents(user.job_dir() / "rolled-back/1" / user.dir.relative_to("/") / "out")
     assert aside["created-2"] == b"new\n"
+    user("checkpoint", "job")
     assert finish(user) == expected | {"colleague": b"not the job's"}
+    assert not user.status()["warnings"]
 
 
 def test_any_kept_checkpoint_can_be_chosen_and_a_later_one_after_it(user, engine, expected):
