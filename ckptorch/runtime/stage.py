@@ -35,6 +35,8 @@ class JobStage:
         self.image = scratch.image
         self.state_dir = job.state
         self.launch_log = scratch.engine / "launch.log"
+        # A launcher that was saved before it opened the job's streams still has this one open.
+        self.launch_log.touch(mode=0o600)
         self._job = job
         self._environment = environment
         self._scratch = scratch
