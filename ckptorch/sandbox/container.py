@@ -1,13 +1,14 @@
 """Holds a job's processes, so that none outlives its supervisor."""
 
 import contextlib
+import fcntl
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,38 @@ Limits = Mapping[int, tuple[int, int]]
 
 class NamespaceError(EngineError):
     """Namespaces are switched off here, or could not be set up."""
+
+
+class _MountPoints:
+    """Makes the missing ones, and removes them again unless another job is using them too:
+    removing a directory detaches what is mounted on it, in every namespace."""
+
+    def __init__(self, targets: Iterable[str]) -> None:
+        self._made: list[Path] = []
+        self._locks: dict[Path, int] = {}
+        for target in map(Path, targets):
+            self._made += [path for path in (target, *target.parents) if not os.path.lexists(path)]
+            with contextlib.suppress(OSError):
+                target.mkdir(parents=True, exist_ok=True)
+                self._locks[target] = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
+                fcntl.flock(self._locks[target], fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def release(self) -> None:
+        for path in sorted(self._made, reverse=True):
+            if not self._is_shared(path):
+                with contextlib.suppress(OSError):
+                    path.rmdir()
+        for descriptor in self._locks.values():
+            os.close(descriptor)
+        self._made, self._locks = [], {}
+
+    def _is_shared(self, path: Path) -> bool:
+        try:
+            if path in self._locks:
+                fcntl.flock(self._locks[path], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
 
 class Container:
@@ -43,10 +76,7 @@ class Container:
         self._helpers: set[int] = set()
         self._turn = threading.Lock()
         binds = dict(binds or {})
-        self._mount_points = [
-            path for target in binds for path in (Path(target), *Path(target).parents)
-            if not os.path.lexists(path)
-        ]  # fmt: skip
+        self._mount_points = _MountPoints(target for target in binds if binds[target] != target)
         self._channel, theirs = socket.socketpair()
         package_root = str(Path(__file__).parents[2])
         code = (
@@ -161,10 +191,7 @@ class Container:
         """Kill every process, and return once they are gone."""
         self._channel.close()
         self._process.wait()
-        for path in sorted(self._mount_points, reverse=True):
-            with contextlib.suppress(OSError):
-                path.rmdir()
-        self._mount_points = []
+        self._mount_points.release()
 
     def _own_pid(self, process: psutil.Process) -> int | None:
         if not self.has_namespaces:

@@ -23,6 +23,8 @@ def isolate(writable: Iterable[Path], private: Path) -> None:
     linux.raise_loopback()
 
     lowers = {directory: mounts.pin(str(directory)) for directory in _outermost(writable)}
+    # What the host's automounter adds from now on would arrive writable.
+    linux.mount("none", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
     mounts.bind(str(workspace), str(workspace))
     linux.set_read_only("/", True)
     linux.set_read_only(str(workspace), False)

@@ -4,11 +4,15 @@ import os
 import signal
 import stat
 import subprocess
+import sys
+import textwrap
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 
+from ckptorch.sandbox.container import Container
 from support.jobs import wait_for
 
 
@@ -125,3 +129,38 @@ def test_hooks_run_and_a_failing_one_harms_nothing(user, counter):
     user.wait_for_exit_of_processes()
     seen = set((user.dir / "seen").read_text().splitlines())
     assert seen == {"checkpoint job", "requeue job", "completed job", "failed bad"}
+
+
+@pytest.mark.needs("criu")
+def test_file_system_that_is_mounted_during_a_trial_cannot_be_changed(tmp_path):
+    (tmp_path / "data").mkdir()
+    code = """
+        import os, pathlib
+        from ckptorch.sandbox import isolation, linux
+        shared, here = 1 << 20, pathlib.Path.cwd()
+        linux.mount("none", "/", flags=linux.MS_REC | shared)
+        (isolated, say_isolated), (mounted, say_mounted) = os.pipe(), os.pipe()
+        if not os.fork():
+            isolation.isolate([], here / "private")
+            os.write(say_isolated, b".")
+            os.read(mounted, 1)
+            os.system(f"touch {here}/data/file")
+            os._exit(0)
+        os.read(isolated, 1)
+        linux.mount("tmpfs", "data", "tmpfs")
+        os.write(say_mounted, b".")
+        os.wait()
+        assert not os.listdir("data")
+    """
+    argv = ["unshare", "-Ucm", "--keep-caps", sys.executable, "-c", textwrap.dedent(code)]
+    subprocess.run(argv, cwd=tmp_path, check=True, timeout=60)
+
+
+@pytest.mark.needs("criu")
+def test_jobs_in_one_moved_folder_do_not_take_each_others_mount_away(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    (new / "input").mkdir(parents=True)
+    plan = {"namespaces": True, "binds": {str(old): str(new)}}
+    with closing(Container(**plan)) as first, closing(Container(**plan)) as second:
+        first.close()
+        assert os.listdir(f"{second.root}{old}") == ["input"]
