@@ -43,7 +43,7 @@ def supervise(
             if not admit(journal):
                 return journal.state
             journal.reserve_room()
-            ended = lifecycle.no_progress(journal.state, job.spec)
+            ended = lifecycle.before_allocation(journal.state, job.spec)
             if not ended:
                 journal.record(e.Began(_host(allocation), allocation.id if allocation else None))
                 ended = _with_cause(_carry(job, journal, lease, lookout, allocation), lookout)

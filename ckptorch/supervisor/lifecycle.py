@@ -35,6 +35,15 @@ def fallback_point(state: State) -> int | None:
     return max(usable, default=None)
 
 
+def left_behind(state: State, spec: JobSpec) -> list[e.Condemned]:
+    """For the first save after an earlier checkpoint was chosen: no fallback may undo that."""
+    chosen = state.rewound_to
+    if chosen is None or (spec.workers and spec.workers.member):  # Its group chooses for it.
+        return []
+    reason = f"the job went on from checkpoint {chosen} instead"
+    return [e.Condemned(number, reason) for number in state.good() if number > chosen]
+
+
 def next_attempt(state: State, spec: JobSpec, last_trouble: str) -> Start | Restore | e.Ended:
     if (number := fallback_point(state)) is not None:
         return Restore(number)
@@ -125,6 +134,13 @@ def after_stop(
     if not can_requeue:
         return e.Ended("paused", "Out of time. Run or resume it to go on.", evicted=evicted)
     return e.Ended("queued", "Evicted." if evicted else None, evicted=evicted)
+
+
+def before_allocation(state: State, spec: JobSpec) -> e.Ended | None:
+    """One that was killed could not apply the limits at its end."""
+    if state.phase == "running" and state.allocations >= spec.limits.allocations:
+        return _at_limit(f"limits.allocations ({spec.limits.allocations})")
+    return no_progress(state, spec)
 
 
 def no_progress(state: State, spec: JobSpec) -> e.Ended | None:

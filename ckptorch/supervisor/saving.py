@@ -19,6 +19,7 @@ from ckptorch.supervisor import health, lifecycle
 # quick, so they get more tries than `limits.retries` gives.
 _QUICK_FAILURE_S = 2.0
 _MOST_QUICK_TRIES = 8
+_MOST_FAILURES_OF_AN_EXIT = 2
 
 
 def explain(error: Exception) -> str:
@@ -30,12 +31,15 @@ def explain(error: Exception) -> str:
 
 def adopt_unrecorded(store: Store, journal: Journal) -> None:
     """Take in checkpoints that were committed, but whose line in the journal was lost."""
+    chosen = journal.state.rewound_to
+    choice = [] if chosen is None else [e.Rewound(chosen)]  # Which a new checkpoint would end.
     for number in store.numbers():
         if number not in journal.state.checkpoints:
             try:
-                journal.record(read_manifest(store, number).saved)
+                journal.record(read_manifest(store, number).saved, *choice)
             except DamagedError as error:
-                journal.record(e.Saved(number, 0, 0, 0, 0), e.Condemned(number, str(error)))
+                damage = e.Condemned(number, str(error))
+                journal.record(e.Saved(number, 0, 0, 0, 0), damage, *choice)
 
 
 def record_setback(journal: Journal, spec: JobSpec, setback: e.Setback) -> None:
@@ -75,7 +79,7 @@ class Saver:
         """
         tries = 0
         while True:
-            began, tries = time.monotonic(), tries + 1
+            began, tries, earlier_error = time.monotonic(), tries + 1, self.error
             try:
                 return self._try(is_last, on_durable)
             except (EngineError, DamagedError, RewrittenError, OSError) as error:
@@ -83,7 +87,10 @@ class Saver:
                 hopeless = isinstance(error, OSError) and error.errno in NO_ROOM
             self._execution.thaw()
             if self._execution.poll() is not None:
-                return None  # The job's end looks like a failed dump.
+                # The job's end looks like a failed dump, but does not explain many before it.
+                if tries - 1 > _MOST_FAILURES_OF_AN_EXIT:
+                    self._journal.record(e.Setback("save", earlier_error))
+                return None
             now = time.monotonic()
             allowed = self._spec.limits.retries + 1
             if now - began < _QUICK_FAILURE_S:
@@ -109,7 +116,7 @@ class Saver:
     def _try(self, is_last: Callable[[], bool], on_durable: Callable[[int], None]) -> int:
         number = max([self._journal.state.last_number, *self._execution.store.numbers()]) + 1
         saved = self._execution.save(number, stay_frozen=is_last, before_commit=self._check)
-        self._journal.record(saved)
+        self._journal.record(saved, *lifecycle.left_behind(self._journal.state, self._spec))
         if self._unproven:
             self._journal.record(e.Proven(self._unproven, "restore"))
             self._unproven = None
