@@ -39,6 +39,12 @@ def schedulers() -> "dict[str, Scheduler]":
     return dict(sorted(found.items(), key=lambda item: -item[1].priority))
 
 
+def check_name(kind: str, name: str) -> None:
+    """Without importing the backend. `kind` is `engine` or `scheduler`."""
+    if name not in (known := _entry_points(kind)):
+        raise InputError(f"There is no {kind} {name!r}. Choose auto, {', '.join(known)}.")
+
+
 def _load_all(kind: str) -> dict[str, Any]:
     """A broken third-party backend troubles only the jobs that name it."""
     found = {}
@@ -56,10 +62,8 @@ def _entry_points(kind: str) -> dict[str, EntryPoint]:
 
 @functools.cache
 def _load(kind: str, name: str) -> Any:
-    known = _entry_points(kind)
-    if name not in known:
-        raise InputError(f"There is no {kind} {name!r}. Choose auto, {', '.join(known)}.")
+    check_name(kind, name)
     try:
-        return known[name].load()()
-    except (ImportError, AttributeError) as error:
+        return _entry_points(kind)[name].load()()
+    except Exception as error:  # A third party's code may raise anything.
         raise InputError(f"The {kind} {name!r} cannot be loaded: {error}. Reinstall it.") from error

@@ -117,14 +117,16 @@ def one_of(*words: str) -> Kind:
 
 def duration(words: Mapping[str, object], *, bare_unit_s: int | None = None) -> Kind:
     """A positive duration in seconds, or the meaning of one of `words`."""
-    alternative = f", or {next(iter(words))}"
+    meanings = {meaning: word for word, meaning in reversed(list(words.items()))}
+    alternative = f", or {' or '.join(sorted(meanings.values()))}"
 
     def read(node: Node) -> object:
         value = line(node)
         if value.lower() in words:
             return words[value.lower()]
         try:
-            seconds = parse_duration(value, bare_unit_s=bare_unit_s)
+            # No unit would mend a zero.
+            seconds = 0 if value == "0" else parse_duration(value, bare_unit_s=bare_unit_s)
         except InputError as error:
             raise InputError(f"{error}{alternative}") from None
         if not 0 < seconds <= _LONGEST_S:

@@ -4,6 +4,7 @@ The strongest source wins, key by key: `--set`, the job, its profile, the model'
 """
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,8 @@ def _check_whole(job: JobSpec, settings: Mapping[str, Setting]) -> None:
         raise settings["workdir"].place.error(
             f"workdir: {job.workdir} is not a directory. Create it, or correct the path"
         )
+    _check_backends(job, settings)
+    _check_shell_habits(job, settings)
     if job.workers:
         _check_workers(job, job.workers, settings)
     if job.walltime_s is None:
@@ -141,6 +144,35 @@ def _check_whole(job: JobSpec, settings: Mapping[str, Setting]) -> None:
         raise settings["slurm.time_min"].place.error(
             f"slurm.time_min: {format_duration(time_min)} is more than {walltime}. "
             "Shorten it, or write auto"
+        )
+
+
+def _check_backends(job: JobSpec, settings: Mapping[str, Setting]) -> None:
+    for kind, name in (("engine", job.engine), ("scheduler", job.scheduler)):
+        try:
+            if name != "auto":
+                registry.check_name(kind, name)
+        except InputError as error:
+            raise settings[kind].place.error(str(error)) from None
+
+
+def _check_shell_habits(job: JobSpec, settings: Mapping[str, Setting]) -> None:
+    """What only a shell would understand, in places that no shell reads."""
+    for name, value in job.env.items():
+        if name.endswith("PATH") and re.search(rf"\$\{{?{name}\b", value):
+            raise settings[f"env.{name}"].place.error(
+                f"env.{name}: values stay as typed, so ${name} would not be expanded. "
+                f"Write `setup: export {name}={value}` instead"
+            )
+    if isinstance(job.command, str) or os.path.exists(Path(job.workdir, job.command[0])):
+        return
+    first, *more = job.command[0].split()
+    if "/" in first and not os.path.isfile(Path(job.workdir, first)):
+        return  # A path with a space, perhaps one that only the compute nodes have.
+    if more or re.match(r"\w+=", first):
+        raise settings["command"].place.error(
+            f"command: no shell reads this, so {job.command[0][:80]!r} would be a program's name. "
+            "Give each word by itself, or `sh -c 'LINE'`; in a job file, one string will do"
         )
 
 

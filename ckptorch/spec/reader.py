@@ -6,6 +6,7 @@ forget line numbers.
 
 import codecs
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import yaml
@@ -26,6 +27,10 @@ _BYTE_ORDER_MARKS = (
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _LAYOUT = re.compile(r"^[ \xa0-]*(?:\w[\w.]*:[ \xa0]+)?", re.MULTILINE)
 _COMMENT = re.compile(r" +#.*")
+_CONTINUED = re.compile(r"\\ *\n")
+_BARE_COMMA = re.compile(r",[^\s\]]")
+_LISTED_OPTION = re.compile(r", +--?[A-Za-z][^\]\n]*$")
+_USE_BLOCK = "write `|` after the key and start the text on the next line"
 _QUOTE_IT = "put the whole value in single quotes"
 
 
@@ -132,18 +137,8 @@ class _Parser:
         # Comments may be in any encoding, but a guess at a value's could name the wrong file.
         if _UNDECODED in written:
             raise place.error(f"{event.value[:60]!r} is not UTF-8 text. Save the file as UTF-8")
-        if event.style in (None, "'"):
-            if re.search(r"\\ *\n", written):
-                raise place.error(
-                    "YAML would join these lines and keep the backslash. Remove the backslash, "
-                    "or write `|` after the key and start the text on the next line"
-                )
-            comment = _COMMENT.match(self._text, end) if event.style is None else None
-            if comment and _opens_quote(event.value, comment[0]):
-                raise place.error(
-                    "YAML would drop the rest of this line as a comment, from a # inside quotes. "
-                    "Write `|` after the key and start the text on the next line"
-                )
+        if surprise := _surprise(event, written, self._text, start, end):
+            raise place.error(surprise)
         return Text(place, event.value, quoted=bool(event.style or event.tag))
 
     def _spend(self, nodes: int, characters: int, place: Place) -> None:
@@ -183,6 +178,46 @@ class _Parser:
         else:
             advice = f"Check the indentation; if the value starts with a quote or [, {_QUOTE_IT}"
         return place.error(f"not valid YAML: {problem}. {advice}")
+
+
+def _surprise(event: yaml.ScalarEvent, written: str, text: str, start: int, end: int) -> str | None:
+    """Valid YAML that would silently mean something else than it seems to."""
+    joins = len(_CONTINUED.findall(written)) > len(_CONTINUED.findall(event.value))
+    if joins and event.style != '"':
+        return f"YAML would join these lines and keep the backslash. Remove that, or {_USE_BLOCK}"
+    if event.style == ">" and re.search(r"[^\\\n]\n +-", event.value):
+        return "after `>`, YAML does not join a line that is indented further. Indent all alike"
+    if event.style:
+        return None
+    comment = _COMMENT.match(text, end)
+    if comment and _opens_quote(event.value, comment[0]):
+        return f"YAML would take a # inside quotes for a comment. To keep it, {_USE_BLOCK}"
+    if _BARE_COMMA.match(text, end) and _LISTED_OPTION.search(text, max(end - 200, 0), end):
+        return (
+            f"YAML would end an argument at the comma after {event.value[:60]!r}. Put the whole "
+            "argument in single quotes, or a space after the comma"
+        )
+    if "\n" in written and _are_separate_lines(
+        text[text.rfind("\n", 0, start) + 1 : start], written
+    ):
+        return (
+            "YAML would join these lines into one. After the key, write `|` to keep them apart or "
+            "`>` to join them, and start the text on the next line"
+        )
+    return None
+
+
+def _are_separate_lines(before: str, written: str) -> bool:
+    """Whether they stand one under the other, and nothing shows that one continues the last."""
+    if before.lstrip().startswith("- "):  # Programs that write YAML wrap a list's items like that.
+        return False
+    return any(
+        line.strip()
+        and len(below) - len(below.lstrip()) == len(before)
+        and not line.rstrip().endswith(("&", "|", ";", ","))
+        and below.lstrip()[:1] not in "-&|<>"
+        for line, below in pairwise(written.split("\n"))
+    )
 
 
 def _opens_quote(value: str, comment: str) -> bool:

@@ -28,7 +28,7 @@ def starter_job_file(
     command: Sequence[str], *, name: str | None = None, workdir: str = ".", walltime: str = "1h"
 ) -> str:
     """A short commented job file that runs `command` as is."""
-    job = job_from_command(command, Path("/"), {"name": name, "walltime": walltime})
+    job = job_from_command(command, Path.cwd(), {"name": name, "walltime": walltime})
     lines = [f"name: {_scalar(job.name)}", f"command: {_list(job.command)}"]
     if workdir != ".":
         lines.append(f"workdir: {_scalar(workdir.replace('$', '$$'))}")

@@ -30,7 +30,12 @@ def test_yaml_never_guesses(load):
         ("name: n°\xa02 👨\u200d🔧", "name", "n° 2 👨\u200d🔧"),
         ("env:\n\xa0\xa0A:\xa0b\xa0c", "env", {"A": "b\xa0c"}),
         ("engine: CRIU", "engine", "criu"),
-        ("scheduler: PBSPro", "scheduler", "PBSPro"),
+        ("setup: a\n  b", "setup", "a b"),
+        ("setup:\n  a &&\n  b\n  --c\n    d", "setup", "a && b --c d"),
+        ("setup:\n- a\n  b", "setup", "a b"),
+        ("setup: >\n  a \\\n    --b", "setup", "a \\\n  --b"),
+        ("signal: {resume: [a,-b,1]}", "signal.resume", ("a", "-b", "1")),
+        ("env: {A: $A, MYPATH: $HOME}", "env", {"A": "$A", "MYPATH": "$HOME"}),
         ("setup: [module purge, module load R]", "setup", "module purge\nmodule load R"),
         ("setup: echo hi  # it's fine", "setup", "echo hi"),
         ("resources: {memory: 512}", "resources.memory_bytes", 2**29),
@@ -144,6 +149,16 @@ def test_the_default_name_is_made_valid(tmp_path):
         ("setup: 'open\nname: a\n\n", 2, "Close the quote"),
         ("setup: echo a \\\n  b", 2, "`|`"),
         ('setup: echo "run #3"', 2, "`|`"),
+        ("setup:\n  module load R\n  source env", 3, "join these lines"),
+        ("setup: module load R\n       source env", 2, "join these lines"),
+        ("setup: >\n  a \\\n  --b", 2, "keep the backslash"),
+        ("setup: >\n  a\n    --b", 2, "Indent all alike"),
+        ("signal: {resume: [a, --gpus=0,1]}", 2, "comma after '--gpus=0'"),
+        ("signal: {resume: [a, --gpus, 0,1]}", 2, "comma after '0'"),
+        ("env:\n  PATH: /opt/bin:$PATH", 3, "setup: export PATH=/opt/bin:$PATH"),
+        ("engine: crui", 2, "criu"),
+        ("scheduler: slrum", 2, "slurm"),
+        ("checkpoint: {every: 0}", 2, "or never"),
         ("setup: !!python/name:os.getcwd ''", 2, "tag"),
         ("```", 2, "Markdown"),
         ("name: a\x1b", 2, "U+001B"),
@@ -159,6 +174,17 @@ def test_mistakes_get_a_line_and_a_way_out(refusal, text, line, advice):
 @pytest.mark.parametrize("text", ["", "# empty", "name: a", "command:", "command:x", "- a"])
 def test_no_command(refusal, text):
     assert "command: python train.py" in refusal(text)
+
+
+@pytest.mark.parametrize("program", ["python train.py", "python src/train.py", "SEED=1"])
+def test_a_shell_line_is_no_item_of_a_list(refusal, program):
+    assert refusal(f"command:\n  - {program}\n  - a").startswith("fit.yaml:1: command: no shell")
+
+
+def test_a_programs_path_may_hold_spaces(load, tmp_path):
+    (tmp_path / "my model").touch()
+    for program in ("my model", "/on the nodes/model"):
+        assert load(f"command: [{program}]").command == (program,)
 
 
 def test_oversized_input_is_refused(refusal):
