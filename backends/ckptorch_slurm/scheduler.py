@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Collection, Mapping, Sequence
 
 from ckptorch.errors import InputError, SchedulerError
-from ckptorch.scheduler import ALIVE, MARK, Allocation, Finding, QueueState, Submission, shown_id
+from ckptorch.scheduler import MARK, Allocation, Finding, Held, QueueState, Submission, shown_id
 from ckptorch.spec.model import Array, JobSpec
 from ckptorch_slurm import controller, sbatch, script, site
 from ckptorch_slurm.allocation import SlurmAllocation
@@ -14,6 +14,13 @@ from ckptorch_slurm.commands import CONFIG_FILES
 
 _PATIENCE_S = 60.0
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+
+# Reasons for waiting that no wait ends. A hold that a person has placed is theirs to lift.
+_DEAD_ENDS = {
+    r"launch.failed.requeued.held|JobHoldMaxRequeue": "`ckptorch resume` tries again.",
+    r"PartitionTimeLimit|\w+MaxWallDurationPerJobLimit": "Lower walltime, and submit it again.",
+    r"DependencyNeverSatisfied": "Change slurm.options, and submit it again.",
+}
 
 _ADVICE = {
     "time limit|time-min": "Lower walltime: `sinfo` shows each partition's limit.",
@@ -73,16 +80,25 @@ class SlurmScheduler:
             if record.state == "CANCELLED":
                 states[each] = "cancelled"
             elif not record.is_over:
-                states[each] = "queued" if record.state in _WAITING else "running"
+                states[each] = _waiting(record) if record.state in _WAITING else "running"
         return states
 
     def cancel(self, scheduler_id: str) -> None:
         # By now its id may be that of another job.
-        if self.query([scheduler_id]).get(scheduler_id) in ALIVE:
+        if self.query([scheduler_id]).get(scheduler_id) not in (None, "cancelled"):
             controller.cancel(shown_id(scheduler_id))
 
     def enclosing_allocation(self, spec: JobSpec) -> Allocation | None:
         return SlurmAllocation() if os.environ.get("SLURM_JOB_ID", "").isdigit() else None
+
+
+def _waiting(record: controller.Record) -> QueueState:
+    # Of several partitions, the reason is that of whichever was tried last.
+    if not ("," in record.partition and record.reason.endswith("Limit")):
+        for reason, advice in _DEAD_ENDS.items():
+            if re.fullmatch(reason, record.reason):
+                return Held(f"SLURM will not start it: {record.reason}. {advice}")
+    return "queued"
 
 
 def _submit(submission: Submission, batch: script.Script) -> str:

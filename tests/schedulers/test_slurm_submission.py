@@ -95,6 +95,17 @@ def test_a_refusal_is_explained_and_leaves_nothing(slurm_user, keys, cause, way_
     assert not list(slurm_user.dir.glob(".ckptorch/*"))
 
 
+def test_a_job_that_slurm_accepts_but_will_never_start_says_so(make_slurm_cluster, make_slurm_user):
+    cluster = make_slurm_cluster("EnforcePartLimits=NO", "PartitionName=brief Nodes=n1 MaxTime=5")
+    user = make_slurm_user(cluster)
+    file = user.write_job("echo ran", walltime="1h", slurm={"partition": "brief"})
+    user("submit", file)
+    user.until(lambda: user.status()["state"] == "paused", "the verdict")
+    assert "Lower walltime" in user.status()["reason"]
+    user("submit", file, "--set=walltime=5m", "--wait")
+    assert not cluster.run("squeue", "--noheader", "--states=pending").stdout
+
+
 def test_a_start_up_error_is_not_retried(slurm_user):
     slurm_user("submit", slurm_user.write_job("echo no data >&2; exit 3"), "--wait", status=3)
     slurm_user.wait_until_gone()
