@@ -61,6 +61,7 @@ def main() -> None:
         job.requests.withdraw(*job.requests.pending())
         if journal.state.ticket != ticket:
             journal.record(e.Submitted(None, ticket))
+        journal.record(e.Advanced())  # The whole job judges progress, as it knows of evictions.
         if checkpoint:
             journal.record(e.Rewound(int(checkpoint[0])))
         threading.Thread(target=_obey, args=(job,), daemon=True).start()

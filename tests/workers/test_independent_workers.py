@@ -6,7 +6,10 @@ import sys
 
 import pytest
 
+from ckptorch.group.member import Member
+from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.lease import current_owner
+from ckptorch.spec.model import JobSpec, Limits, Workers
 from support import workers
 from support.jobs import program
 from support.workloads import stepper_lines
@@ -77,6 +80,20 @@ def test_supervisors_that_die_cost_only_a_restore(user):
     os.kill(current_owner(user.job_dir()).process.pid, signal.SIGKILL)
     user.wait_for_events("restored")
     assert workers.each(finish(user, 2), "restores") == [1, 2]
+
+
+def test_evictions_before_a_checkpoint_are_not_held_against_a_worker(user, monkeypatch):
+    monkeypatch.setenv("CKPTORCH_TEST_USER", str(user.root))
+    keys = {"engine": "criu", "limits": Limits(retries=0), "workers": Workers()}
+    whole = JobDirectory.create(user.job_dir(), JobSpec("job", "sleep 600", str(user.dir), **keys))
+    member = Member(whole, "0", "node", (), "127.0.0.1")
+    for _ in range(2):
+        member.launch("ticket", None)
+        user.until(lambda: not member.look() and (member.is_up or not member.is_running), "it")
+        assert member.is_up, member.state.reason
+        os.kill(current_owner(member.job.path).process.pid, signal.SIGTERM)
+        user.until(lambda: not member.look() and not member.is_running, "its end")
+    member.close()
 
 
 def test_an_earlier_checkpoint_can_be_chosen_for_all(user):
