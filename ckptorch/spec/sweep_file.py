@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from ckptorch import registry
+from ckptorch.errors import InputError
 from ckptorch.spec.load import job_from_settings, nested_fields, without_nulls
 from ckptorch.spec.model import JobSpec, Sweep
 from ckptorch.spec.names import valid_name
@@ -18,6 +20,7 @@ from ckptorch.spec.reader import read_file
 from ckptorch.spec.settings import Overrides, Setting, Settings, apply_overrides, read_settings
 from ckptorch.spec.sweep_keys import OWN_KEYS, SWEEP_KEYS
 from ckptorch.spec.tree import Node, Place, Table, Text, did_you_mean, is_null
+from ckptorch.sweep.template import fill_command
 
 _OWNERS = {
     "grace_steps": "median",
@@ -73,9 +76,10 @@ def _sweep(trial: JobSpec, given: Mapping[str, Setting], top: Place) -> Sweep:
         raise top.error("only a grid has a number of trials of its own. Add one: `trials: 20`")
     fields.setdefault("trials", math.prod(grid))
     sweep: Sweep = msgspec.convert({**fields, "job": trial}, Sweep)
-    _check(sweep, lambda key: given[key].place if key in given else top, set(given))
     clonable = sweep.policy.name == "pbt" and registry.images_processes(trial.engine)
-    return replace(sweep, job=replace(trial, clonable=clonable))
+    sweep = replace(sweep, job=replace(trial, clonable=clonable))
+    _check(sweep, lambda key: given[key].place if key in given else top, set(given))
+    return sweep
 
 
 def _check(sweep: Sweep, place: Callable[[str], Place], given: set[str]) -> None:
@@ -91,6 +95,14 @@ def _check(sweep: Sweep, place: Callable[[str], Place], given: set[str]) -> None
         )
     if policy.name == "pbt" and job.workers:
         raise place("policy.name").error("pbt cannot clone a job with workers. Remove job.workers")
+    if policy.name == "pbt" and job.htcondor.transfer is True:
+        raise place("policy.name").error(
+            "pbt needs a shared file system. Set job.htcondor.transfer to false"
+        )
+    if sweep.metric.file and not _is_each_trials_own(sweep.metric.file, sweep):
+        raise place("metric.file").error(
+            "trials would report to the same file. Put {id} into its name"
+        )
     for name in set(policy.mutable) - sweep.space.keys():
         advice = did_you_mean(name, sweep.space) or f"The space has {', '.join(sweep.space)}"
         raise place("policy.mutable").error(f"{name!r} is not a parameter. {advice}")
@@ -101,3 +113,24 @@ def _check(sweep: Sweep, place: Callable[[str], Place], given: set[str]) -> None
         unused = [each for each in sweep.space if f"{{{each}}}" not in command]
         if name not in (*sweep.space, "id") and (guess := did_you_mean(name, unused)):
             raise place("").error(f"the command has {{{name}}}, which is no parameter. {guess}")
+    leader = job.workers.leader if job.workers else None
+    scripts = [job.command, job.setup, job.signal.resume, leader]
+    for name, dimension in sweep.space.items():
+        try:
+            for script, value in product(filter(None, scripts), dimension.values):
+                fill_command(script, {name: value})
+        except InputError as error:
+            raise place(f"space.{name}").error(str(error)) from None
+
+
+def _is_each_trials_own(file: str, sweep: Sweep) -> bool:
+    if "{id}" in file or sweep.trials == 1 or (sweep.job.clonable and not os.path.isabs(file)):
+        return True
+    named = {name for name in sweep.space if f"{{{name}}}" in file}
+    kinds = ("grid", "choice") if sweep.sampler == "grid" else ("grid",)
+    grid = {name: len(each.values) for name, each in sweep.space.items() if each.kind in kinds}
+    is_walked_once = sweep.sampler != "tpe" and sweep.trials <= math.prod(grid.values())
+    return sweep.policy.name != "pbt" and (
+        any(sweep.space[name].kind.endswith("uniform") for name in named)
+        or (is_walked_once and grid.keys() <= named)
+    )

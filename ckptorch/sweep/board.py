@@ -79,6 +79,8 @@ class Trial:
     closed: Closed | None = None
     is_parked: bool = False
     """Its job was seen paused, and all its output read. Not stored."""
+    lost_work: bool = False
+    """It is parked, but not in a checkpoint of its last step. Not stored."""
 
     @property
     def step(self) -> float:

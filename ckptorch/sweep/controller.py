@@ -35,6 +35,7 @@ _SHORTEST_NAP_S, _LONGEST_NAP_S = 0.05, 1.0
 _MARGIN_S = 10.0
 _SILENCE_S = 60.0
 _MOST_SILENT_FAILURES = 3
+_MOST_UNSAVED_STOPS = 3
 
 
 class Controller:
@@ -59,6 +60,7 @@ class Controller:
         self._queues = Queues()
         self._pool = ThreadPoolExecutor(_ERRANDS_AT_ONCE)
         self._runners: dict[str, Runner] = {}
+        self._warned: set[str] = set()
 
     @property
     def _trials(self) -> list[Trial]:
@@ -66,10 +68,11 @@ class Controller:
 
     def run(self) -> e.Ended:
         self._journal.record(e.Advanced())
+        self._check_that_clones_can_differ()
         try:
             with self._pool:
                 stop = self._steer_until_stopped()
-        except CkptorchError:
+        except (CkptorchError, OSError):
             self._lease.check()
             stop_trials(self._job, "pause")
             raise
@@ -88,6 +91,7 @@ class Controller:
             began = time.process_time()
             self._lease.check()
             changed = self._observe()
+            self._check_for_lost_work()
             parked = [(trial.is_parked, trial.is_open) for trial in self._trials]
             if changed or parked != seen:
                 self._decide()
@@ -124,6 +128,10 @@ class Controller:
         found = statuses([glance(runner.path) for runner in due], self._queues)
         changes = [c for runner, each in zip(due, found, strict=True) for c in runner.observe(each)]
         self._board.record(changes)
+        # What is written after the last round, such as the model, meets no check before a clone.
+        for runner in due:
+            if runner.trial.closed and (complaint := self._jobs.shared_write(runner.path)):
+                self._warn_once("shared write", complaint)
         return bool(changes)
 
     def _decide(self) -> None:
@@ -170,11 +178,37 @@ class Controller:
         for runner in runners:
             free -= runner.steer(slot_is_free=free > 0, retries=self._sweep.job.limits.retries)
 
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._journal.warn(message)
+
+    def _check_that_clones_can_differ(self) -> None:
+        job, mutable = self._sweep.job, self._sweep.policy.mutable or self._sweep.space
+        given = repr((job.command, job.env))
+        if job.clonable and (fixed := [name for name in mutable if f"{{{name}}}" in given]):
+            self._journal.warn(
+                f"A clone keeps its parent's arguments, so a change of {', '.join(fixed)} has no "
+                "effect unless the program rereads $CKPTORCH_PARAMS, or uses `engine: signal`."
+            )
+
+    def _check_for_lost_work(self) -> None:
+        for runner in self._runners.values():
+            name, stops = runner.trial.id, runner.unsaved_stops
+            # Each round would begin at the first step again, and no clone would ever be made.
+            if self._sweep.policy.name == "pbt" and len(stops) >= _MOST_UNSAVED_STOPS:
+                raise CkptorchError(f"{name} is never saved where it stops. {stops[-1]}")
+            if stops and runner.trial.is_open and not runner.trial.wants_to_run:
+                self._warn_once(
+                    "lost work", f"{name} stopped unsaved, and would repeat steps. {stops[-1]}"
+                )
+
     def _check_for_silence(self) -> None:
         """While no trial has reported anything, the metric's name is probably wrong."""
-        trials = self._trials
-        if any(trial.losses for trial in trials):
+        if any(trial.losses for trial in self._trials):
             return
+        # Not those of an earlier allocation: the program may have been mended since.
+        trials = [runner.trial for runner in self._runners.values()]
         closed = [(trial, trial.closed) for trial in trials if trial.closed]
         for trial, end in closed:
             if end.state == "completed":
@@ -184,10 +218,9 @@ class Controller:
             said = " | ".join(last_lines(self._jobs.path(trial) / "stderr", 2))
             raise InputError(f"The first trials all failed. {trial.id}: {end.reason} {said}")
         for runner in self._runners.values():
-            if runner.running_s > _SILENCE_S and not self._journal.state.warnings:
-                self._journal.warn(
-                    f"{runner.trial.id} has run for a minute, and {self._silence(runner.trial)}"
-                )
+            if runner.running_s > _SILENCE_S and not self._warned:
+                silence = self._silence(runner.trial)
+                self._warn_once("silence", f"{runner.trial.id} has run for a minute, and {silence}")
 
     def _silence(self, trial: Trial) -> str:
         metric = self._sweep.metric
@@ -199,8 +232,6 @@ class Controller:
         )
 
     def _outcome(self) -> e.Ended:
-        if any(
-            trial.losses and not (trial.closed and trial.closed.exit_code) for trial in self._trials
-        ):
+        if any(t.losses and t.closed and t.closed.state != "failed" for t in self._trials):
             return e.Ended("completed", exit_code=0)
-        return e.Ended("failed", "Every trial failed. `ckptorch status TRIAL` says why.")
+        return e.Ended("failed", "Every trial failed or was silent. See `ckptorch status TRIAL`.")

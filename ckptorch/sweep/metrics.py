@@ -13,6 +13,8 @@ from ckptorch.spec.model import Metric
 from ckptorch.sweep.board import Point
 
 _NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|(?i:nan|inf(?:inity)?)\b)"
+# As in `tensor(0.5)`, `np.float64(0.5)` and `'0.5'`.
+_WRAPPING = r"""(?:(?:tensor|[Aa]rray|np\.\w+)\(|["'])?"""
 # `val/loss` and `train-loss` are not `loss`.
 _NAME_BEGINS = r"(?<![\w/.@-])"
 _BOOSTING_ROUND = re.compile(r"\s*\[([0-9]+)\]\s")
@@ -28,12 +30,12 @@ class Parser:
         self._metric = metric
         self._count = first_step - 1
         self._step: float | None = None
-        named = (
-            rf"""{_NAME_BEGINS}{re.escape(metric.name)}["']?\s*[=:]\s*(?:tensor\()?({_NUMBER})"""
-        )
+        named = rf"""{_NAME_BEGINS}{re.escape(metric.name)}["']?\s*[=:]\s*{_WRAPPING}({_NUMBER})"""
         self._value_pattern = re.compile(metric.pattern or named)
+        # A sign needs a separator before it: `epoch-3.pt` is not step -3.
         self._step_pattern = metric.step and re.compile(
-            rf"""{_NAME_BEGINS}(?i:{re.escape(metric.step)})["']?\s*[=:]?\s*\[?({_NUMBER})"""
+            rf"""{_NAME_BEGINS}(?i:{re.escape(metric.step)})(?!-)["']?\s*[=:]?\s*\[?"""
+            rf"{_WRAPPING}({_NUMBER})"
         )
 
     def feed(self, line: str) -> Point | None:

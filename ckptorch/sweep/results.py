@@ -66,8 +66,8 @@ class Results:
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow([*own, *(f"params.{n}" if n in own else n for n in self.sweep.space)])
         for name, status in self.statuses.items():
-            params = self.board.trials[name].params
-            writer.writerow([*(getattr(status, field) for field in own), *params.values()])
+            params = map(self.board.trials[name].params.get, self.sweep.space)
+            writer.writerow([*(getattr(status, field) for field in own), *params])
         return text.getvalue()
 
     def _status(self, job: JobDirectory, trial: Trial) -> TrialStatus:

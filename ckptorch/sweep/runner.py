@@ -9,7 +9,7 @@ from ckptorch.api.status import ACTIVE, Status
 from ckptorch.errors import OwnedError, SchedulerError
 from ckptorch.record.journal import log
 from ckptorch.sweep.board import Board, Closed, Measured, Trial
-from ckptorch.sweep.trial_jobs import TrialJobs
+from ckptorch.sweep.trial_jobs import TrialJobs, resting_checkpoint
 
 _RETRY_AFTER_S = 10.0
 
@@ -25,6 +25,8 @@ class Runner:
         self._status: Status | None = None
         """None while it is out of date."""
         self.holds_a_slot = False
+        self.unsaved_stops: list[str] = []
+        """Why, for the latest that came in a row."""
         self._running_since: float | None = None
         self._board = board
         self._reader = jobs.reader(trial)
@@ -62,6 +64,10 @@ class Runner:
             status.state == "cancelled" and not self._has_started
         )
         trial.is_parked = is_idle
+        if is_idle and status.allocations:
+            trial.lost_work = not resting_checkpoint(self.path)
+            stops = [*self.unsaved_stops, status.reason or ""]
+            self.unsaved_stops = stops if trial.lost_work else []
         self.holds_a_slot = status.state in ACTIVE
         self._has_started |= self.holds_a_slot
         if status.state == "running":
@@ -105,6 +111,8 @@ class Runner:
         try:
             errand.result()
         except (OwnedError, SchedulerError) as error:
+            if isinstance(error, SchedulerError) and not error.transient:
+                raise
             log.warning("%s: %s", self.trial.id, error)
             self._not_before = time.monotonic() + _RETRY_AFTER_S
             self._fruitless_starts = 0

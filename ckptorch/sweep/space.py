@@ -25,8 +25,12 @@ def typed(params: Params) -> dict[str, Value]:
     }
 
 
-def spell(number: float) -> str:
-    return f"{number:.6g}"
+def spell(number: float, dimension: Dimension) -> str:
+    """Briefly, but with the digits that a narrow range needs, and never outside it."""
+    low, high = map(float, dimension.values)
+    digits = 6 + max(math.floor(math.log10(max(-low, high) / (high - low))), 0)
+    text = f"{number:.{min(digits, 17)}g}"
+    return text if low <= float(text) <= high else repr(min(max(number, low), high))
 
 
 def sample(sweep: Sweep, index: int) -> Params:
@@ -60,8 +64,8 @@ def _draw(dimension: Dimension, chance: Random) -> str:
         return str(chance.randint(*map(int, dimension.values)))
     low, high = map(float, dimension.values)
     if dimension.kind == "uniform":
-        return spell(chance.uniform(low, high))
-    return spell(math.exp(chance.uniform(math.log(low), math.log(high))))
+        return spell(chance.uniform(low, high), dimension)
+    return spell(math.exp(chance.uniform(math.log(low), math.log(high))), dimension)
 
 
 def _scale(dimension: Dimension, text: str, factor: float) -> str:
@@ -73,4 +77,4 @@ def _scale(dimension: Dimension, text: str, factor: float) -> str:
     scaled = min(max(float(text) * factor, low), high)
     if dimension.kind == "int":
         return str(math.ceil(scaled) if scaled > float(text) else math.floor(scaled))
-    return spell(scaled)
+    return spell(scaled, dimension)

@@ -1,12 +1,21 @@
 """Puts a trial's values in the place of `{name}`. They stay text, wherever that place is."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping
 
+from ckptorch.errors import InputError
+
 _PLACE = r"(?<!\$)\{(?P<name>[\w.-]+)\}"
-_SHELL_PARTS = re.compile(rf"""{_PLACE}|\\.|['"`)]|\$?\(""", re.DOTALL)
-_CLOSERS = {"'": "'", '"': '"', "`": "`", "(": ")", "$(": ")"}
+_HERE_DOCUMENT = r"(?<!<)<<(?!<)"
+_COMMENT = r"(?<![^\s;&|(])#"
+_SHELL_PARTS = re.compile(
+    rf"""{_PLACE}|{_HERE_DOCUMENT}|{_COMMENT}|\\.|\$?['(]|["`)\n]""", re.DOTALL
+)
+_CLOSERS = {"'": "'", "$'": "'", '"': '"', "`": "`", "(": ")", "$(": ")", "#": "\n"}
+_QUOTES = ("'", "$'", '"')
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:
@@ -16,22 +25,45 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 def fill_command(
     command: str | tuple[str, ...], values: Mapping[str, str]
 ) -> str | tuple[str, ...]:
-    if isinstance(command, tuple):
-        return tuple(fill(word, values) for word in command)
-    awaited: list[str] = []
+    if isinstance(command, str):
+        return fill_script(command, values)
+    is_shell = os.path.basename(command[0]) in _SHELLS
+    return tuple(
+        (fill_script if is_shell and re.fullmatch(r"-[a-z]*c[a-z]*", before) else fill)(
+            word, values
+        )
+        for before, word in zip(("", *command), command, strict=False)
+    )
+
+
+def fill_script(script: str, values: Mapping[str, str]) -> str:
+    """Raises where no quoting would keep a value from being read as code."""
+    opened: list[str] = []
+    has_here_document = False
 
     def replace(part: re.Match[str]) -> str:
-        inside = awaited[-1] if awaited else ""
-        if part["name"] in values:
+        nonlocal has_here_document
+        inside, text = opened[-1] if opened else "", part[0]
+        if part["name"] in values and inside != "#":
             value = values[part["name"]]
-            quoted = shlex.quote(value)
+            if (quoted := shlex.quote(value)) == value:
+                return value
+            if has_here_document or "`" in opened:
+                raise InputError(
+                    f"{value!r} cannot be quoted for {text} in backticks or after the start of "
+                    "a here-document. Pass it through job.env"
+                )
             # Step out of the quotes that surround the place, and back in.
-            quote = inside if inside in "'\"" and quoted != value else ""
-            return f"{quote}{quoted}{quote}"
-        if part[0] == inside or (inside == "'" and part[0] == "\\'"):
-            awaited.pop()
-        elif part[0] in _CLOSERS and inside != "'" and (inside != '"' or part[0] in ("$(", "`")):
-            awaited.append(_CLOSERS[part[0]])
-        return part[0]
+            return f"{_CLOSERS[inside]}{quoted}{inside}" if inside in _QUOTES else quoted
+        if inside in ("'", "#"):  # A backslash escapes nothing here.
+            if text.endswith(_CLOSERS[inside]):
+                opened.pop()
+        elif inside and text.removeprefix("$") == _CLOSERS[inside]:
+            opened.pop()
+        elif inside not in _QUOTES or (inside == '"' and text in ("$(", "`")):
+            has_here_document |= text == "<<"
+            if text in _CLOSERS:
+                opened.append(text)
+        return text
 
-    return _SHELL_PARTS.sub(replace, command)
+    return _SHELL_PARTS.sub(replace, script)

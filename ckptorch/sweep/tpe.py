@@ -25,8 +25,8 @@ def suggest(sweep: Sweep, trials: Sequence[Trial], index: int) -> Params:
             )
     suggested = study.ask(space).params
     return {
-        name: spell(value) if isinstance(value := suggested[name], float) else str(value)
-        for name in sweep.space
+        name: spell(value, each) if isinstance(value := suggested[name], float) else str(value)
+        for name, each in sweep.space.items()
     }
 
 

@@ -1,5 +1,6 @@
 """Makes the job of a trial: a fresh one, or a clone of its parent's."""
 
+import glob
 import json
 import os
 import shutil
@@ -13,14 +14,14 @@ from ckptorch.files.ledger import Ledger
 from ckptorch.files.paths import is_within
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory, View, fix_view
-from ckptorch.record.journal import Journal
+from ckptorch.record.journal import Journal, log
 from ckptorch.spec.model import JobSpec, Sweep
 from ckptorch.store import Store
 from ckptorch.supervisor.lifecycle import fallback_point
 from ckptorch.sweep.board import Trial
 from ckptorch.sweep.metrics import Reader
 from ckptorch.sweep.space import sample, typed
-from ckptorch.sweep.template import fill, fill_command
+from ckptorch.sweep.template import fill, fill_command, fill_script
 
 _PARAMS = "params.json"
 _OWNER = "CKPTORCH_SWEEP"
@@ -41,9 +42,21 @@ def _spec(sweep: Sweep, trial: Trial) -> JobSpec:
     job, values = sweep.job, _values(sweep, trial)
     resume = job.signal.resume and fill_command(job.signal.resume, values)
     env = {name: fill(text, values) for name, text in job.env.items()}
+    literal = {name: glob.escape(text) for name, text in values.items()}
+    saving, condor, workers = job.checkpoint, job.htcondor, job.workers
+    if workers and workers.leader:
+        workers = replace(workers, leader=fill_command(workers.leader, values))
+
+    def globs(patterns: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(fill(pattern, literal) for pattern in patterns)
+
     return replace(
         job,
         name=trial.id,
+        setup=job.setup and fill_script(job.setup, values),
+        checkpoint=replace(saving, files=globs(saving.files), ignore=globs(saving.ignore)),
+        htcondor=replace(condor, inputs=globs(condor.inputs), outputs=globs(condor.outputs)),
+        workers=workers,
         command=(trial.parent and resume) or fill_command(job.command, values),
         signal=replace(job.signal, resume=resume),
         env={"PYTHONUNBUFFERED": "1", **env, "CKPTORCH_TRIAL": trial.id},
@@ -99,13 +112,34 @@ class TrialJobs:
             if spec.clonable:
                 fix_view(draft, self._view)
             if parent:
-                number = _checkpoint_it_rests_in(parent)
+                if not (number := resting_checkpoint(parent.path)):
+                    raise CkptorchError(
+                        f"{parent.name} cannot be cloned, since it has left its checkpoint."
+                    )
                 if spec.clonable:
                     self._copy_process(parent, number, draft)
                 else:
                     shutil.copytree(parent.state, draft / parent.state.name, symlinks=True)
+            self._set_aside(self.reader(trial).path)
 
         JobDirectory.create(path, spec, fill=furnish)
+
+    def shared_write(self, job: Path) -> str | None:
+        """A complaint, if a trial that can be cloned has written outside its own folder."""
+        for path in Ledger(job).origins if self._sweep.job.clonable else ():
+            if not any(is_within(path, own) for own in (self._view.workdir, self._view.directory)):
+                return (
+                    f"{job.name} writes to {path}, which other trials would write to as well. Let "
+                    "the program write new files in its working directory, or list that one in "
+                    "job.checkpoint.ignore."
+                )
+        return None
+
+    def _set_aside(self, reports: Path) -> None:
+        """What an earlier sweep left in a metric file would be taken for this trial's word."""
+        if reports.is_file():
+            aside = reports.rename(f"{reports}.before-{self._owner.id}")
+            log.info("%s is from before this sweep, and is now %s", reports, aside.name)
 
     def _workdir(self, trial: Trial) -> str:
         job = self._sweep.job
@@ -124,15 +158,9 @@ class TrialJobs:
                     (workdir / entry.name).symlink_to(entry)
 
     def _copy_process(self, parent: JobDirectory, number: int, draft: Path) -> None:
-        ledger = Ledger(parent.path)
-        for path in ledger.origins:
-            if not any(is_within(path, own) for own in (self._view.workdir, self._view.directory)):
-                raise InputError(
-                    f"{parent.name} writes to {path}, which its clone would write to as well. Let "
-                    "the program write new files in its working directory, or list that one in "
-                    "job.checkpoint.ignore."
-                )
-        ledger.copy_to(draft)
+        if complaint := self.shared_write(parent.path):
+            raise InputError(complaint)
+        Ledger(parent.path).copy_to(draft)
         Store(parent.checkpoints).copy_checkpoint(number, JobDirectory(draft).checkpoints)
         state = parent.journal().state
         started = e.Started(state.engine or "", f"It is a clone of {parent.name}.")
@@ -145,11 +173,7 @@ def _values(sweep: Sweep, trial: Trial) -> dict[str, str]:
     return {**started.params, "id": started.id}
 
 
-def _checkpoint_it_rests_in(parent: JobDirectory) -> int:
-    state = parent.journal().state
-    if not state.undisturbed or state.undisturbed != fallback_point(state):
-        raise CkptorchError(
-            f"{parent.name} cannot be cloned, since it was not saved where it stopped. "
-            f"{state.reason or ''}"
-        )
-    return state.undisturbed
+def resting_checkpoint(job: Path) -> int | None:
+    """The one in which it stopped, if it would go on from there."""
+    state = Journal.at_a_glance(job).state
+    return state.undisturbed if state.undisturbed == fallback_point(state) else None

@@ -10,6 +10,7 @@ from ckptorch.spec.model import Metric
 from ckptorch.spec.sweep_file import load_sweep
 from ckptorch.sweep.metrics import Reader
 from ckptorch.sweep.template import fill_command
+from ckptorch.sweep.trial_jobs import sampled_spec
 
 LOSS = Metric("val/loss", step="epoch")
 
@@ -23,6 +24,9 @@ LOSS = Metric("val/loss", step="epoch")
         (LOSS, "{'val/loss': 0.25, 'epoch': 1.5}\n", {1.5: 0.25}),
         (LOSS, "epoch: 1 val/loss=3\repoch: 1 \x1b[1mval/loss\x1b[0m=2\r\n", {1: 2}),
         (LOSS, "val/loss=3\n", {}),
+        (LOSS, "{'epoch': np.int64(2), 'val/loss': np.float64(0.5)}\n", {2: 0.5}),
+        (LOSS, "{'val/loss': '0.25', 'epoch': '3'}\n", {3: 0.25}),
+        (LOSS, "Epoch 3\nwrote epoch-3.pt\nval/loss=1\n", {3: 1}),
         (Metric("loss"), "val/loss=9\nloss = 3\nloss: tensor(2.)\nloss: info\n", {1: 3, 2: 2}),
         (Metric("val-rmse"), "[0]\ttrain-rmse:5\tval-rmse:6\n[50]\tval-rmse:2\n", {0: 6, 50: 2}),
         (Metric("x", pattern=r"after (?P<step>\d+): (\S+)"), "after 4: 7.5\n", {4: 7.5}),
@@ -63,6 +67,24 @@ def test_values_reach_the_shell_as_text(tmp_path, word, value):
     assert printed == f"it's|a{value}b|1|{{other}}|"
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "# it's a comment {v}\nprintf %s {v}",
+        "true # one \" or ` \\\nprintf %s '{v}'",
+        "a=b#'c'; : $# $'\\''; printf %s $'{v}'",
+        "cat <<<'' >/dev/null; : \"$'\" '$'; printf %s {v}",
+        ("/bin/sh", "-ec", "printf %s {v}"),
+        ("sh", "-c", 'printf %s "$0"', "{v}"),
+    ],
+)
+def test_values_stay_text_in_a_longer_script(tmp_path, command):
+    value = "a'\ntouch x; \\n $(touch y)"
+    filled = fill_command(command, {"v": value})
+    argv = ["bash", "-c", filled] if isinstance(filled, str) else filled
+    assert subprocess.check_output(argv, cwd=tmp_path, text=True) == value
+
+
 GOOD = {
     "job": "{command: 'train {lr} {depth}', walltime: 4:00:00}",
     "space": "{lr: {loguniform: [1e-4, 1e-1]}, depth: {grid: [3, 1.10]}}",
@@ -84,6 +106,19 @@ def test_a_sweep_file(tmp_path):
     assert (sweep.job.walltime_s, sweep.job.resources.memory_bytes) == (14400, 1 << 30)
 
 
+def test_values_reach_all_that_names_a_trials_files(tmp_path):
+    job = """{command: a, setup: 'mkdir {id}', workers: {count: 2, leader: 'b {depth}'},
+        checkpoint: {files: ['{id}/*']}, htcondor: {outputs: ['{id}.pt']}}"""
+    spec = sampled_spec("t", load(tmp_path, job=job).sweep, 0)
+    assert (spec.setup, spec.workers.leader) == ("mkdir t-000", "b 3")
+    assert (spec.checkpoint.files, spec.htcondor.outputs) == (("t-000/*",), ("t-000.pt",))
+
+
+@pytest.mark.parametrize("file", ["{id}.log", "{lr}.log", "{depth}.log"])
+def test_a_metric_file_may_be_named_by_whatever_tells_trials_apart(tmp_path, file):
+    load(tmp_path, metric=f"{{name: loss, file: '{file}'}}")
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
@@ -100,6 +135,11 @@ def test_a_sweep_file(tmp_path):
         ({"policy": "{name: pbt, mutable: lrr}"}, "Did you mean 'lr'"),
         ({"job": "{command: 'train {lr} {dpth}'}"}, "Did you mean 'depth'"),
         ({"job": "{walltime: 1h}"}, "no command"),
+        ({"metric": "{name: a, file: log}"}, "same file"),
+        ({"metric": "{name: a, file: '{depth}.log'}", "trials": 3}, "same file"),
+        ({"job": "{command: 'a `b {x}`'}", "space": "{x: {grid: [a b]}}"}, ":2.*job.env"),
+        ({"job": '{command: "a <<E\\n{x}\\nE"}', "space": "{x: {grid: [$(a)]}}"}, "job.env"),
+        ({"job": "{command: a, htcondor: {transfer: true}}", "policy": "pbt"}, "shared file"),
         ({"paralel": "3"}, "Did you mean 'parallel'"),
     ],
 )

@@ -41,6 +41,7 @@ PEERS = [ended("a", 4, 2, 0), ended("b", 6, 4, 0), ended("c", 8, 6, 0)]
         ((9, 9), PEERS[:2], 1, False),
         ((9, 9), [*PEERS[:2], ended("c", 1)], 1, False),  # That one never got so far.
         ((math.inf, math.inf), PEERS, 1, True),
+        ((9, 9), [*PEERS[:2], ended("c", 1e308, 1e308)], 1, True),
     ],
 )
 def test_median(losses, peers, grace, is_stopped):
@@ -111,6 +112,18 @@ def test_pbt_replaces_the_bottom_quarter_by_clones_of_the_top():
 
 def test_pbt_waits_until_every_trial_rests_in_a_checkpoint():
     assert decide(PBT, trial("a", 1, 1, until=2, is_parked=True), trial("b", 2, 2, until=2)) == []
+
+
+def test_pbt_does_not_clone_a_trial_that_stopped_unsaved():
+    trials = [trial(f"t{n}", n, n, until=2, is_parked=True, lost_work=n == 0) for n in range(8)]
+    assert [each.parent.id for each in decide(PBT, *trials) if isinstance(each, New)] == ["t1"] * 2
+
+
+def test_a_narrow_range_is_kept_to_and_used():
+    dimensions = {"beta": Dimension("uniform", ("0.999999", "0.9999999"))}
+    sweep = Sweep(JobSpec("j", "true", "/"), dimensions, Metric("m"), 20)
+    drawn = {float(space.sample(sweep, index)["beta"]) for index in range(20)}
+    assert len(drawn) == 20 and 0.999999 <= min(drawn) < max(drawn) <= 0.9999999
 
 
 def test_a_clones_parameter_is_resampled_one_time_in_four_and_otherwise_scaled():

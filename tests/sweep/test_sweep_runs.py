@@ -127,6 +127,63 @@ def test_a_file_that_clones_would_share_is_named(user, sweeper):
     status = sweeper.run([1, 2], job={"command": loop}, policy="pbt", status=70)
     assert f"writes to {user.dir}/log" in status["reason"]
     assert set(states(status).values()) <= {"paused"}
+    assert "a change of x has no effect" in status["warnings"][0]
+
+
+def test_a_result_that_trials_write_over_at_their_end_is_named(user, sweeper):
+    (user.dir / "model").touch()
+    job = {"command": "echo step=1 loss=1; echo $CKPTORCH_TRIAL >model"}
+    status = sweeper.run([1, 2], job=job, policy={"name": "pbt", "interval": 5})
+    assert f"writes to {user.dir}/model" in status["warnings"][0]
+
+
+def test_pbt_outlives_a_node_that_is_lost_just_before_a_round(user, sweeper):
+    command = "until [ -e $ROOT/go ]; do sleep 0.05; done; echo step=1 loss={x}; "
+    command += "until [ -e $ROOT/end ]; do sleep 0.05; done; echo step=2 loss={x}"
+    job = {"command": command, "engine": "signal", "env": {"ROOT": str(user.dir)}}
+    user("sweep", sweeper.write([1, 2], job=job, policy={"name": "pbt", "max_steps": 2}))
+    for trial in ("job-000", "job-001"):
+        user.wait_for_events("started", name=trial)
+    os.kill(current_owner(user.job_dir()).process.pid, signal.SIGSTOP)
+    (user.dir / "go").touch()
+    for trial in ("job-000", "job-001"):
+        user.wait_for_output("step=1", trial)
+    user.lose_node()
+    (user.dir / "end").touch()
+    user("resume", "job", "--wait")
+    status = user.status()
+    assert [each["step"] for each in status["trials"]] == [2, 2]
+    assert "stopped unsaved" in status["warnings"][0]
+
+
+def test_a_metric_file_of_an_earlier_sweep_is_not_read(user, sweeper):
+    (user.dir / "job-000.log").write_text("loss=-1\nloss=-2\n")
+    job, metric = {"command": "echo loss={x} >>{id}.log"}, {"name": "loss", "file": "{id}.log"}
+    best = sweeper.run([5], job=job, metric=metric)["best"]
+    assert (best["step"], best["value"]) == (1, 5)
+    assert [path.read_text() for path in user.dir.glob("job-000.log.*")] == ["loss=-1\nloss=-2\n"]
+
+
+def test_a_sweep_whose_first_trials_fail_can_be_resumed(user, sweeper):
+    job = {"command": "[ {x} = 4 ] && echo step=1 loss={x}"}
+    assert "all failed" in sweeper.run([1, 2, 3, 4], job=job, parallel=1, status=70)["reason"]
+    user("resume", "job", "--wait")
+    assert user.status()["best"]["value"] == 4
+
+
+def test_a_scheduler_that_will_never_take_a_trial_ends_the_sweep(user, sweeper):
+    (user.dir / "htcondor2.py").write_text("raise ImportError('broken bindings')")
+    user.env.update(CONDOR_CONFIG="ONLY_ENV", PYTHONPATH=str(user.dir))
+    user(
+        "sweep", sweeper.write([1], job={"scheduler": "htcondor", "htcondor": {"transfer": False}})
+    )
+    status = user.wait()
+    assert status["state"] == "failed" and "broken bindings" in status["reason"]
+
+
+def test_a_sweep_fails_if_ckptorch_gave_up_on_every_trial(sweeper):
+    job = {"command": "echo step=1 loss=1; kill -9 $$", "workers": {"count": 1}}
+    sweeper.run([1], job=job | {"limits": {"retries": 0}}, status=70)
 
 
 def test_a_metric_that_never_appears_ends_the_sweep_early(user, sweeper):

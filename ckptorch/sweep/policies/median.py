@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import median
 
 from ckptorch.sweep.board import Dismissed, Trial
 from ckptorch.sweep.policies.base import Decision, Exhaustive
@@ -22,7 +22,8 @@ class Median:
             if step < self.grace_steps or (self.max_steps and step >= self.max_steps):
                 continue
             peers = [peer for peer in trials if peer is not trial and peer.step >= step]
-            averages = [fmean(early) for peer in peers if (early := _losses_up_to(step, peer))]
+            # Not fmean, which raises when a diverging trial's sum overflows.
+            averages = [sum(ls) / len(ls) for peer in peers if (ls := _losses_up_to(step, peer))]
             if len(averages) >= _FEWEST_PEERS and min(trial.losses.values()) > median(averages):
                 reason = f"Worse than the median of {len(averages)} peers at step {step:g}."
                 return [Dismissed(trial.id, reason)]

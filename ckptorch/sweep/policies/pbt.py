@@ -25,13 +25,13 @@ class Pbt:
             return []
         ranked = sorted(living, key=lambda each: each.loss_at(each.until or 0) or 0)
         quarter = max(len(ranked) // 4, 1) if len(ranked) > 1 else 0
+        donors = [each for each in ranked[:quarter] if not each.lost_work]
+        kept = len(ranked) - (quarter if donors else 0)
         until = self._boundary_after(max(each.step for each in living))
         chance = Random(f"{self.seed}/{len(trials)}")
-        decisions: list[Decision] = [
-            Allowed(each.id, until) for each in ranked[: len(ranked) - quarter]
-        ]
-        for loser in ranked[len(ranked) - quarter :]:
-            donor = chance.choice(ranked[:quarter])
+        decisions: list[Decision] = [Allowed(each.id, until) for each in ranked[:kept]]
+        for loser in ranked[kept:]:
+            donor = chance.choice(donors)
             decisions += [
                 Dismissed(loser.id, f"Replaced by a clone of {donor.id}."),
                 New(until, donor),
