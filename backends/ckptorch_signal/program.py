@@ -1,6 +1,7 @@
 """The job's program and its state directory, as both kinds of session see them."""
 
 import os
+import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +15,10 @@ from ckptorch.files.paths import is_within
 from ckptorch.processes import log_tail
 
 VARIABLE = "CKPTORCH_STATE_DIR"
+
+# `> FILE` or `tee FILE`. Looked for only outside quotes, where code may have a > of its own.
+_TRUNCATION = re.compile(r"(?:(?<![>-])>|\btee\s)\s*(?![\s>&(-]|/dev/)[^\s;|&)]+")
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|(?<!\S)#.*""")
 
 Listing = dict[str, tuple[int, int, int]]
 """The state's files, each with what shows a change to it."""
@@ -39,6 +44,8 @@ class Program:
         self.resumed, self.loaded = resume, self.state()
         self._stderr_at_launch = self._stderr_size()
         command = stage.spec.signal.resume if resume else None
+        if not resume:
+            self._warn_of_truncation()
         stage.launch(command=command, env={VARIABLE: str(stage.state_dir)})
         self._launched = time.monotonic()
 
@@ -73,6 +80,14 @@ class Program:
         """A margin in the job file says how long the program may need to save."""
         margin_s = self._stage.spec.checkpoint.margin_s
         return usual_s if margin_s == "auto" else max(usual_s, margin_s)
+
+    def _warn_of_truncation(self) -> None:
+        again = self._stage.spec.signal.resume or self._stage.spec.command
+        if isinstance(again, str) and (found := _TRUNCATION.search(_QUOTED.sub("...", again))):
+            self._stage.warn(
+                f"The command starts again after each save, and `{found[0]}` will then empty that "
+                "file. To keep what it holds, write `>>` or `tee -a`."
+            )
 
     def _stderr_size(self) -> int:
         return self._stderr.stat().st_size if self._stderr.exists() else 0

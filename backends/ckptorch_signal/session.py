@@ -57,10 +57,16 @@ class SignalSession:
         timeout = self._program.patience_s(timeout)
         if not wait_until(self._pursue_save, timeout, _LONGEST_NAP_S):
             raise EngineError(
-                f"the program has not exited {timeout:.0f} s after {self._signal.name}. If it "
-                "needs longer to save, set checkpoint.margin to that time."
+                f"the program has not exited {timeout:.0f} s after {self._signal.name}. It has to "
+                f"exit with status {self._saved_status} once it has saved. If it needs longer to "
+                "save, set checkpoint.margin to that time."
             )
         self._clear_away(timeout)
+        if not self._program.state() and not self._stage.spec.workers:  # One may save for all.
+            self._stage.warn(
+                f"The program said that it had saved, but ${VARIABLE} is empty. Unless it keeps "
+                "its state in other files, it starts from its beginning after every save."
+            )
         self._offered = True
 
     def thaw(self) -> None:

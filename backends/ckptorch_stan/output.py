@@ -69,7 +69,13 @@ class Output:
         """Drops the rows of a window that is to be run again."""
         path = self._command.output_path(name, self._chain.id)
         length = self._chain.written.setdefault(name, 0)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        try:
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write the draws to {path}: {error.strerror}. Check its directory, and "
+                f"`output {name}=` in the command."
+            ) from error
         size = os.fstat(descriptor).st_size
         if size < length:
             raise InputError(

@@ -133,6 +133,25 @@ def test_unexpected_status_0_comes_with_a_warning(user, job):
     assert "set signal.saved_status to 0" in user.events("notice")[0]["message"]
 
 
+@pytest.mark.parametrize(
+    ("command", "warns"),
+    [
+        ("echo a > log 2>&1", True),
+        ("echo a | tee log", True),
+        ("echo 'a > b' >> log 2>&1 | tee -a log > /dev/null # > c", False),
+    ],
+)
+def test_a_redirection_that_a_restart_would_empty_gets_a_warning(user, command, warns):
+    assert ("`>>`" in user("run", user.write_job(command, engine="signal")).stderr) == warns
+
+
+def test_a_save_that_leaves_no_state_gets_a_warning(user):
+    user.submit("trap 'exit 75' USR1; echo up; while sleep 0.02; do :; done", engine="signal")
+    user.wait_for_output("up")
+    user("pause", "job")
+    assert "starts from its beginning" in user.status()["warnings"][0]
+
+
 def test_program_may_save_and_exit_unasked(user, job):
     job.submit(job.command("--quit-every=3"))
     status = job.finish()

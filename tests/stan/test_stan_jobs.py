@@ -170,6 +170,11 @@ def test_cmdstans_own_failure_is_the_jobs(user, stan_model):
     assert "absent.json" in (user.job_dir() / "stderr").read_text()
 
 
+def test_an_output_file_that_cannot_be_written_is_explained(user):
+    job = user.write_job("true sample output file=absent/draws.csv", engine="stan")
+    assert "Cannot write the draws to absent/draws.csv" in user("run", job, status=70).stderr
+
+
 @pytest.mark.slow
 def test_a_job_that_gets_nowhere_is_not_requeued_for_ever(user, stan_command):
     user.allow(0)
