@@ -9,9 +9,11 @@ from ckptorch import registry
 from ckptorch.api import queueing
 from ckptorch.api.job import Job, discard
 from ckptorch.api.launch import open_job
+from ckptorch.api.naming import as_argument
 from ckptorch.api.status import statuses
 from ckptorch.errors import InputError, OwnedError
 from ckptorch.record import events as e
+from ckptorch.record import index
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.lease import Lease
 from ckptorch.scheduler import ALIVE, ArrayScheduler
@@ -23,6 +25,12 @@ def submit_array(spec: JobSpec, base: Path, *, check_engine: bool = True) -> lis
     """Every task, in order. Those that have ended, or are queued or running, are left alone."""
     if not spec.array:
         raise InputError(f"{spec.name!r} is not an array. Give it the key `array`.")
+    if JobDirectory.exists_at(namesake := index.home(base) / spec.name):
+        # `cancel NAME` would reach only that job, and leave the tasks running.
+        raise InputError(
+            f"A job named {spec.name!r} exists in {namesake.parent}. Give the array another name, "
+            f"or remove that job: ckptorch rm {as_argument(namesake)}"
+        )
     scheduler = choose_scheduler(spec)
     jobs: list[JobDirectory] = []
     made: list[JobDirectory] = []

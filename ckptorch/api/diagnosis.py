@@ -33,7 +33,7 @@ def try_engines(spec: JobSpec) -> Iterator[Diagnosis]:
         if name in general_engines():
             yield _try_engine(name, spec, env)
         else:
-            message = "leaves the saving to the program; `ckptorch check` tries it on yours"
+            message = f"needs no process image; for jobs that set `engine: {name}`"
             yield Diagnosis("engine", name, None, message)
 
 

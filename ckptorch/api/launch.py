@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import stat
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 from ckptorch import registry
 from ckptorch.api import queueing
 from ckptorch.api.job import Job, discard
+from ckptorch.api.naming import as_argument, tasks_at
 from ckptorch.api.status import Status
 from ckptorch.errors import InputError
 from ckptorch.record import index
@@ -119,6 +119,8 @@ def open_job(
     path = index.home(base) / spec.name
     is_new = not JobDirectory.exists_at(path)
     if is_new:
+        if not spec.array:
+            _refuse_to_hide_an_array(path)
         _check_beforehand(spec, check_engine)
         job = JobDirectory.create(path, spec, stdin)
     else:
@@ -129,6 +131,15 @@ def open_job(
     return job, is_new
 
 
+def _refuse_to_hide_an_array(path: Path) -> None:
+    """`cancel NAME` would reach only the job, and leave the tasks running."""
+    if any(JobDirectory(task).spec.array for task in tasks_at(path)):
+        raise InputError(
+            f"An array named {path.name!r} exists in {path.parent}. Give this job another name, "
+            f"or remove the array: ckptorch rm {as_argument(path)}"
+        )
+
+
 def _check_beforehand(spec: JobSpec, check_engine: bool) -> None:
     if spec.sweep:
         from ckptorch.sweep.trial_jobs import sampled_spec
@@ -137,6 +148,8 @@ def _check_beforehand(spec: JobSpec, check_engine: bool) -> None:
         choose_scheduler(spec)
     if spec.engine != "auto":
         registry.engine(spec.engine)
+    if check_engine:
+        _check_directories(spec)
     if spec.setup:
         return  # It may provide the command or the engine, and runs only in allocations.
     env = environment.prepare(spec)
@@ -146,6 +159,22 @@ def _check_beforehand(spec: JobSpec, check_engine: bool) -> None:
             selection.choose(spec, env)
         except selection.NoEngineError as error:
             raise InputError(str(error)) from error
+
+
+def _check_directories(spec: JobSpec) -> None:
+    """Otherwise a mistyped path would show only at the first checkpoint, hours later."""
+    places = {}
+    if not spec.setup:  # With it, the engine is not tried on this host either.
+        places["checkpoint.scratch"] = Path(spec.checkpoint.scratch)
+    if spec.checkpoint.dir:  # It is made when it is needed.
+        store = Path(spec.checkpoint.dir)
+        places["checkpoint.dir"] = next(filter(os.path.lexists, (store, *store.parents)))
+    for key, path in places.items():
+        if not (os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)):
+            raise InputError(
+                f"{key}: {path} is no directory that you can write in. Correct the path, or "
+                "submit with --unchecked if only the compute nodes have it."
+            )
 
 
 def _check_is_same_job(job: JobDirectory, spec: JobSpec) -> bool:
@@ -169,7 +198,7 @@ def _check_is_same_job(job: JobDirectory, spec: JobSpec) -> bool:
     if changed := [key for key, differs in changes.items() if differs]:
         raise InputError(
             f"A job named {job.name!r} exists in {job.path.parent}, with another {changed[0]}. "
-            f"Give this one another name, or remove that one: ckptorch rm {shlex.quote(job.name)}"
+            f"Give this one another name, or remove that one: ckptorch rm {as_argument(job.path)}"
         )
     return not state.has_saved_work and state.exit_code is None
 
@@ -182,10 +211,10 @@ def _search(spec: JobSpec) -> object:
 
 def _already_ended(job: JobDirectory, state: State) -> str:
     how = "completed" if state.exit_code == 0 else f"ended with status {state.exit_code}"
-    return (
-        f"Job {job.name!r} has already {how}. To start it anew, first: "
-        f"ckptorch rm {shlex.quote(job.name)}"
-    )
+    name, go_on = as_argument(job.path), ""
+    if state.exit_code and state.good():
+        go_on = f"`ckptorch resume {name}` tries again from its last checkpoint. "
+    return f"Job {job.name!r} has already {how}. {go_on}To start it anew, first: ckptorch rm {name}"
 
 
 def _redirected_stdin() -> str | None:

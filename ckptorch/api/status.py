@@ -1,6 +1,5 @@
 """The truth about jobs: their journals, checked against their owners and their schedulers."""
 
-import shlex
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ckptorch.api.naming import as_argument
 from ckptorch.api.queues import Queues, Reply
 from ckptorch.errors import EXIT_FAILURE, EXIT_UNFINISHED
 from ckptorch.group.status import WorkerStatus, worker_statuses
@@ -156,15 +156,13 @@ def _without_owner(state: State, reply: Reply | None) -> tuple[e.Phase, str | No
     return "paused", "It left the queue without running."
 
 
-def _next_command(name: str, phase: e.Phase, state: State, *, is_sweep: bool) -> str | None:
-    name = shlex.quote(name)
+def _next_command(path: Path, phase: e.Phase, state: State, *, is_sweep: bool) -> str | None:
+    if phase in (*ACTIVE, "completed"):
+        return None
+    name = as_argument(path)
     if phase in ("paused", "cancelled"):
         return f"ckptorch resume {name}"
-    if (
-        is_sweep
-        or phase not in ("failed", "stopped")
-        or (state.has_saved_work and not state.checkpoints)
-    ):
+    if is_sweep or (state.has_saved_work and not state.checkpoints):
         return None
     if state.exit_code is not None:
         return f"ckptorch logs {name} --stderr"
@@ -200,7 +198,7 @@ def _status(
         state=phase,
         exit_code=state.exit_code,
         reason=reason,
-        next_command=_next_command(job.name, phase, state, is_sweep=bool(results)),
+        next_command=_next_command(job.path, phase, state, is_sweep=bool(results)),
         engine=state.engine,
         engine_reason=state.engine_why,
         scheduler=state.scheduler,

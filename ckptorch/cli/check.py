@@ -10,6 +10,7 @@ from ckptorch.check.report import Report
 from ckptorch.cli.options import json_option
 from ckptorch.cli.source import JobCommand, Source, job_source
 from ckptorch.cli.terminal import columns, note, say, show_json, styled
+from ckptorch.errors import InputError
 from ckptorch.spec.units import format_duration, format_size, parse_duration
 
 _EXIT_NO_ENGINE_PASSES = 1
@@ -19,7 +20,7 @@ _COLOURS = {"identical": "green", "differs": "red", "fails": "red"}
 def _seconds(_context: click.Context, _parameter: click.Parameter, text: str) -> float:
     try:
         seconds = parse_duration(text)
-    except ValueError as error:
+    except InputError as error:
         raise click.BadParameter(str(error)) from error
     if seconds <= 0:
         raise click.BadParameter("It must be more than 0.")

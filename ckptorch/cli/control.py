@@ -1,8 +1,9 @@
 """`checkpoint`, `pause`, `resume`, `cancel` and `rm`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
@@ -23,6 +24,8 @@ from ckptorch.cli.options import (
 from ckptorch.cli.terminal import count, join, note, say, show_json
 from ckptorch.errors import CkptorchError, InputError
 from ckptorch.record.lease import current_owner
+
+T = TypeVar("T")
 
 
 @click.command()
@@ -66,15 +69,16 @@ def resume(names: tuple[str, ...], number: int | None, wait: bool, as_json: bool
     one = is_one_job(names, paths)
     if number is not None and not one:
         raise InputError("--from takes one job, since each has checkpoints of its own.")
-    if one:
-        Job(paths[0]).resume(number)
-        note(f"Resumed {paths[0].name} on {views.whereabouts(glance(paths[0])[1].state)}.")
-    else:
-        from ckptorch.api.arrays import resume_tasks
 
-        resumed = len(resume_tasks([Job(path) for path in paths]))
-        rest = " The others have ended, or are queued or running." if resumed < len(paths) else ""
-        note(f"Resumed {resumed} of {count(len(paths), 'job')}.{rest}")
+    def resume_one(name: str) -> None:
+        chosen = select_jobs([name])
+        if is_one_job([name], chosen):
+            Job(chosen[0]).resume(number)
+            note(f"Resumed {chosen[0].name} on {views.whereabouts(glance(chosen[0])[1].state)}.")
+        else:
+            _resume_array(chosen)
+
+    _for_each(dict.fromkeys(names), resume_one)
     if wait:
         wait_and_exit(paths, one=one, as_json=as_json)
     if as_json:
@@ -86,21 +90,34 @@ def resume(names: tuple[str, ...], number: int | None, wait: bool, as_json: bool
 def rm(names: tuple[str, ...]) -> None:
     """Delete jobs' records, logs and checkpoints. The files that they wrote stay."""
 
-    def remove(job: Job) -> None:
-        job.remove()
-        note(f"Removed {job.name}.")
+    def remove(path: Path) -> None:
+        Job(path).remove()
+        note(f"Removed {path.name}.")
 
     _for_each(select_jobs(names), remove)
+
+
+def _resume_array(paths: list[Path]) -> None:
+    from ckptorch.api.arrays import resume_tasks
+
+    resumed = len(resume_tasks([Job(path) for path in paths]))
+    if not resumed:
+        raise InputError(
+            f"Every task of {paths[0].stem!r} has ended, or is queued or running. "
+            "To try one again that has failed, name it."
+        )
+    rest = " The others have ended, or are queued or running." if resumed < len(paths) else ""
+    note(f"Resumed {resumed} of {count(len(paths), 'job')}.{rest}")
 
 
 def _stop(names: tuple[str, ...], action: Callable[[Job], Status], as_json: bool) -> None:
     paths = select_jobs(names)
     one = is_one_job(names, paths)
 
-    def stop(job: Job) -> None:
-        before = glance(job.directory)[1].state.phase
-        with showing_transfers(job.directory):
-            status = action(job)
+    def stop(path: Path) -> None:
+        before = glance(path)[1].state.phase
+        with showing_transfers(path):
+            status = action(Job(path))
         remark = " already" if status.state == before else ""
         if status.state in ("paused", "cancelled") and status.last_checkpoint:
             remark += f"; `resume` goes on from checkpoint {status.last_checkpoint}"
@@ -119,12 +136,12 @@ def _stop(names: tuple[str, ...], action: Callable[[Job], Status], as_json: bool
         show_statuses(paths, one=one)
 
 
-def _for_each(paths: list[Path], action: Callable[[Job], None]) -> None:
+def _for_each(jobs: Iterable[T], action: Callable[[T], None]) -> None:
     """One job's error does not keep the others from their turn."""
     worst = 0
-    for path in paths:
+    for job in jobs:
         try:
-            action(Job(path))
+            action(job)
         except CkptorchError as error:
             note(f"ckptorch: {error}")
             worst = max(worst, error.exit_status)

@@ -1,6 +1,5 @@
 """Following jobs: `--wait`, `status --watch`, and the wait for a save."""
 
-import shlex
 import sys
 import threading
 import time
@@ -9,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from ckptorch.api.naming import as_argument
 from ckptorch.api.queues import Queues
 from ckptorch.api.status import ACTIVE, Status
 from ckptorch.api.watching import follow, survey, ticks
@@ -26,7 +26,7 @@ def wait_and_exit(paths: Sequence[Path], *, one: bool, as_json: bool) -> NoRetur
     try:
         found = _tell_story(paths[0]) if one else tell_changes(paths)
     except KeyboardInterrupt:
-        what, name = ("The job goes", f" {shlex.quote(paths[0].name)}") if one else ("They go", "")
+        what, name = ("The job goes", f" {as_argument(paths[0])}") if one else ("They go", "")
         note(
             f"\nStopped waiting. {what} on: `ckptorch status{name} --watch` follows again, "
             f"and `ckptorch cancel{name or ' NAME'}` stops."
@@ -34,7 +34,7 @@ def wait_and_exit(paths: Sequence[Path], *, one: bool, as_json: bool) -> NoRetur
         raise
     note(views.outcome(found[0]) if one else views.tally(found))
     if one and found[0].state == "completed" and found[0].trials is None:
-        note(f"  {'output':<12}ckptorch logs {shlex.quote(found[0].name)}")
+        note(f"  {'output':<12}ckptorch logs {as_argument(paths[0])}")
     if as_json:
         show_json(found[0] if one else found)
     sys.exit(next(filter(None, (status.exit_status for status in found)), 0))
@@ -151,7 +151,8 @@ class _Changes:
         else:
             for status in found:
                 if self._states.get(status.dir) != status.state:
-                    screen.tell(_stamped(join(views.headline(status), status.reason or "", by=" ")))
+                    why = f". {status.reason}" if status.reason else ""
+                    screen.tell(_stamped(join(views.headline(status), why)))
         self._states = {status.dir: status.state for status in found}
         busiest = sorted(found, key=lambda each: (each.state != "running", each.state != "queued"))
         screen.show(join(views.tally(found), views.table(busiest), by="\n"))

@@ -3,11 +3,14 @@
 import logging
 import os
 import shlex
+import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from ckptorch.api.naming import as_argument
 from ckptorch.api.watching import glance
 from ckptorch.cli import views
 from ckptorch.cli.echo import Echo, Narrator
@@ -63,6 +66,8 @@ def submit(source: Source, wait: bool, dry_run: bool, as_json: bool, unchecked: 
         (say if sys.stdout.isatty() else click.echo)(description)
         return
     spec, base = source.resolve()
+    if command_words():
+        _warn_of_unread_input(stat.S_IFIFO, stat.S_IFREG)
     if spec.array:
         jobs = submit_array(spec, base, check_engine=not unchecked)
         note(f"Submitted {spec.name}, an array of {count(len(jobs), 'task')}.")
@@ -77,7 +82,7 @@ def submit(source: Source, wait: bool, dry_run: bool, as_json: bool, unchecked: 
     if as_json:
         show_statuses(paths, one=not spec.array)
     else:
-        note(f"To follow it: ckptorch status {shlex.quote(spec.name)} --watch")
+        note(f"To follow it: ckptorch status {as_argument(index.home(base) / spec.name)} --watch")
 
 
 @click.command(cls=JobCommand)
@@ -106,6 +111,7 @@ def run(source: Source, dry_run: bool, as_json: bool) -> None:
         say(f"# In {spec.workdir}{limit}, as the job {index.home(base) / spec.name}:")
         say(spec.command if isinstance(spec.command, str) else shlex.join(spec.command))
         return
+    _warn_of_unread_input(stat.S_IFIFO)
     logging.basicConfig(level=logging.INFO, handlers=[Narrator()])
     with Echo() as echo:
         status = run_job(spec, base, lambda job: echo.start(job.path))
@@ -144,3 +150,12 @@ def init(file: str, name: str | None, walltime: str | None) -> None:
             f"Cannot write {path}: {error.strerror}. Name another file: ckptorch init FILE -- ..."
         ) from error
     note(f"Wrote {path}. Look it over, then: ckptorch submit {shlex.quote(file)}")
+
+
+def _warn_of_unread_input(*kinds: int) -> None:
+    with suppress(OSError):
+        if stat.S_IFMT(os.fstat(0).st_mode) in kinds:
+            note(
+                "ckptorch: warning: the job does not get this standard input. If it needs one, "
+                "redirect a file within its command: sh -c 'COMMAND < FILE'"
+            )

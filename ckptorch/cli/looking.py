@@ -1,6 +1,5 @@
 """`status`, `logs`, `checkpoints`, `verify` and `report`. None of them changes a job."""
 
-import shlex
 import sys
 import time
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import click
 
 from ckptorch import Job
+from ckptorch.api.naming import as_argument
 from ckptorch.api.output import Follower
 from ckptorch.api.queues import Queues
 from ckptorch.api.watching import follow, open_job, survey
@@ -113,7 +113,7 @@ def checkpoints(name: str, as_json: bool) -> None:
     say(columns([[styled(heading, bold=True) for heading in headings], *rows]))
     for each in kept:
         if each.reason:
-            retry = f"ckptorch resume {shlex.quote(job.name)} --from {each.number}"
+            retry = f"ckptorch resume {as_argument(job.directory)} --from {each.number}"
             say(f"{each.number} is bad: {each.reason}\n  To try it again: {retry}")
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from ckptorch.api.naming import nearby
 from ckptorch.errors import InputError
 from ckptorch.record import index
 
@@ -53,7 +54,7 @@ def is_one_job(names: Iterable[str], paths: list[Path]) -> bool:
 
 
 def _select(name: str) -> list[Path]:
-    return index.select(str(_locate(name)) if _is_job_file(name) else name)
+    return index.select(str(_locate(name) if _is_job_file(name) else nearby(name) or name))
 
 
 def _locate(name: str) -> Path:

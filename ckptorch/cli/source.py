@@ -3,6 +3,7 @@
 import functools
 import os
 import shlex
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,11 @@ import msgspec
 
 from ckptorch.cli.options import set_option
 from ckptorch.cli.terminal import show_json
+from ckptorch.errors import InputError
 from ckptorch.spec.model import JobSpec
 
 _WORDS = "ckptorch.command"
+_SCRIPTS = (".py", ".r", ".jl", ".sh", ".sbatch", ".slurm")
 
 
 class JobCommand(click.Command):
@@ -58,11 +61,29 @@ class Source:
     def resolve(self) -> tuple[JobSpec, Path]:
         from ckptorch.api.sources import resolve
 
-        return resolve(self.job, self.overrides)
+        try:
+            return resolve(self.job, self.overrides)
+        except InputError as error:
+            if isinstance(self.job, str) and _is_program(self.job):
+                raise InputError(
+                    f"{self.job} is no job file. To run a program, put `--` before its command, "
+                    f"such as: {click.get_current_context().command_path} -- python train.py"
+                ) from error
+            raise
 
     def show_resolved(self) -> None:
         spec, _ = self.resolve()
-        show_json(msgspec.structs.asdict(spec) | msgspec.structs.asdict(spec.resources))
+        shown = msgspec.to_builtins(spec) | msgspec.structs.asdict(spec.resources)
+        # No key of a job file sets these, and what is printed here has to stay for good.
+        del shown["sweep"], shown["clonable"]
+        if spec.workers:
+            del shown["workers"]["member"]
+        show_json(shown)
+
+
+def _is_program(file: str) -> bool:
+    suffix = Path(file).suffix.lower()
+    return suffix in _SCRIPTS or (not suffix and bool(shutil.which(file)))
 
 
 name_option = click.option("--name", metavar="NAME", help="What the job is known by.")

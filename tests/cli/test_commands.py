@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 from ckptorch.cli import COMMANDS, cli
 from ckptorch.record import events as e
+from ckptorch.spec.model import Array
 from support.jobs import CKPTORCH
 from support.journals import long_past, make_job
 
@@ -28,6 +29,8 @@ WAITS = "echo one; until [ -e go ]; do sleep 0.05; done; printf 'two\\377'; echo
         ("command: no-such-program x\n", "Command not found"),
         ("command: 'true'\nengine: crui\n", "criu"),
         ("command: 'true'\nscheduler: slurm\n", "cannot be used here"),
+        ("command: 'true'\ncheckpoint: {dir: /scrach/me}\n", "checkpoint.dir: / is no"),
+        ("command: 'true'\ncheckpoint: {scratch: gone}\n", "checkpoint.scratch: "),
         ("command: 'true'\nspace: {}\n", "ckptorch sweep"),
     ],
 )
@@ -44,6 +47,8 @@ def test_bad_input_gets_one_message_and_leaves_nothing(user, text, words):
     [
         (["stauts"], "ckptorch status"),
         (["submit", "python", "train.py"], "put `--` before"),
+        (["submit", "train.py"], "put `--` before"),
+        (["init", "--", "python train.py > log"], "sh -c"),
         (["status", "nothing"], "There is no job"),
         (["run", "--walltime", "soon", "--", "true"], "walltime"),
     ],
@@ -68,6 +73,7 @@ def test_init_writes_a_file_that_means_the_command(user):
         user("submit", "job.yaml", "--dry-run", "--json", "--set=walltime=4:00:00").stdout
     )
     assert (found["command"], found["walltime_s"], found["memory_bytes"]) == (words, 14400, None)
+    assert not {"sweep", "clonable"} & set(found)
     assert "Name another file" in user("init", "--", "true", status=2).stderr
     assert not (user.dir / ".ckptorch").exists()
 
@@ -133,6 +139,48 @@ def test_a_lost_job_is_not_shown_as_running(user):
     make_job(user.job_dir(), [e.Submitted(None, "ticket"), e.Began("node7", None)])
     status = user.status()
     assert (status["state"], status["next_command"]) == ("paused", "ckptorch resume job")
+
+
+def test_advice_never_names_a_namesake_in_the_current_folder(user):
+    far = user.dir / "far" / ".ckptorch" / "job"
+    make_job(far, [*long_past(1, None), e.Ended("failed", "Oops.", 1)])
+    assert user.status(far)["next_command"] == "ckptorch logs job --stderr"
+    make_job(user.job_dir(), [])
+    assert user.status(far)["next_command"] == f"ckptorch logs {far} --stderr"
+    (user.dir / "far" / "job.yaml").write_text("command: [./fit]\nworkdir: /")
+    advice = user("submit", "far/job.yaml", status=2).stderr
+    assert f"ckptorch resume {far}`" in advice and advice.endswith(f"ckptorch rm {far}\n")
+
+
+def test_an_array_in_the_current_folder_wins_over_a_job_elsewhere(user):
+    (user.dir / "far").mkdir()
+    user("run", "--name=job", "--engine=signal", "--", "true", cwd=user.dir / "far")
+    make_job(user.job_dir("job.1"), [], array=Array((1,)))
+    assert user("rm", "job").stderr == "Removed job.1.\n"
+
+
+def test_a_job_and_an_array_cannot_share_a_name(user):
+    make_job(user.job_dir(), [])
+    make_job(user.job_dir("many.1"), [], array=Array((1,)))
+    for name, array, words in (("job", "1-2", "A job named"), ("many", None, "An array named")):
+        file = user.write_job("true", name, array=array, engine="signal")
+        assert words in user("submit", file, status=2).stderr
+
+
+def test_resume_treats_each_name_as_if_it_stood_alone(user):
+    failed = [e.Ended("failed", "Oops.", 1)]
+    keys = {"command": ("true",), "engine": "signal", "scheduler": "local"}
+    for name in ("a", "b"):
+        make_job(user.job_dir(name), failed, **keys)
+    make_job(user.job_dir("many.1"), failed, array=Array((1,)), **keys)
+    assert "2 completed" in user("resume", "a", "b", "--wait").stderr
+    assert "name it" in user("resume", "many", status=2).stderr
+
+
+def test_input_that_the_job_will_not_get_is_pointed_out(user):
+    piped = {"stdin": None, "input": "data"}
+    assert "standard input" in user("run", "--engine=signal", "--", "cat", **piped).stderr
+    assert "standard input" not in user("run", "--engine=signal", "--", "cat").stderr
 
 
 def test_many_jobs_take_one_query(user):
