@@ -39,6 +39,8 @@ class _Cycles:
         self._run = Run()
         self._running_since: float | None = None
         self._stamps_at_stop: dict[str, Stamp] = {}
+        self._unsaved_since: float | None = None
+        """None while a save is under way."""
 
     def run(self) -> Run:
         run, state, began = self._run, self._journal.state, time.monotonic()
@@ -57,7 +59,7 @@ class _Cycles:
         return run
 
     def _allocate(self, *, is_last: bool) -> None:
-        over, self._running_since = threading.Event(), None
+        over, self._running_since, self._unsaved_since = threading.Event(), None, None
         with ThreadPoolExecutor(1) as pool:
             steering = pool.submit(self._steer, over, is_last)
             try:
@@ -76,11 +78,18 @@ class _Cycles:
             if ran_s >= self._order.slice_s and not (is_last or warned):
                 os.kill(os.getpid(), signal.SIGUSR1)
                 warned = True
+            if is_last and self._is_save_due():
+                self._unsaved_since = None
+                self._job.requests.post("checkpoint")
             if ran_s >= self._order.slice_s and is_last:
                 tick_s = _LOOK_EVERY_S
             if self._run.trouble or (is_last and self._has_run_enough(ran_s)):
                 self._job.requests.post("cancel")
                 return
+
+    def _is_save_due(self) -> bool:
+        since, every_s = self._unsaved_since, self._order.save_every_s
+        return bool(since and every_s and time.monotonic() - since >= every_s)
 
     def _has_run_enough(self, ran_s: float) -> bool:
         order = self._order
@@ -100,10 +109,12 @@ class _Cycles:
                 case e.Started():
                     self._running_since = time.monotonic()
                 case e.Restored():
-                    self._running_since = time.monotonic()
+                    self._running_since = self._unsaved_since = time.monotonic()
                     self._run.restores_s.append(event.seconds)
                 case e.Saved():
                     self._run.saves.append(event)
+                    self._unsaved_since = time.monotonic()
+                    self._running_since = (self._running_since or 0) + event.pause_s
                 case e.Setback():
                     self._fail(narrate(event) or "")
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ckptorch import registry
 from ckptorch.check.outputs import STDERR, STDOUT
-from ckptorch.check.report import Report, judge, last_words, summarise
+from ckptorch.check.report import EngineResult, Report, judge, last_words, summarise
 from ckptorch.check.run import Order, Run
 from ckptorch.check.worker import carry_out
 from ckptorch.errors import CkptorchError, InputError
@@ -25,6 +25,9 @@ _MOST_CONTROLS = 2
 _LEAST_SUSPENSION_S = 1.5
 _MOST_SUSPENSION_S = 60.0
 _FAILED_START_S = 1.0
+_SAVES_IN_A_RUN = 6
+_LEAST_BETWEEN_SAVES_S = 0.5
+_FAULTS = ("differs", "fails")
 
 Progress = Callable[[str], None]
 
@@ -53,13 +56,15 @@ def check_job(
         plains = [_first_run(order)]
         runs = {name: _cycle(order, name, cycles, plains[0], progress) for name in engines}
         for _ in range(_MOST_CONTROLS):
-            doubtful = [runs[name] for name in runs if _is_in_doubt(name, runs[name], plains)]
+            doubtful = [
+                run for name in runs for run in runs[name] if _is_in_doubt(name, run, plains)
+            ]
             if doubtful:
                 progress("another plain run, to see what varies by itself")
                 plains.append(_carry_out(_control(order, cycles, plains[0], doubtful)))
     finally:
         remove_tree(root)
-    return summarise(spec, [judge(name, run, plains) for name, run in runs.items()], plains[0])
+    return summarise(spec, [_worst(name, runs[name], plains) for name in runs], plains[0], cycles)
 
 
 def _engines(spec: JobSpec) -> list[str]:
@@ -110,7 +115,7 @@ def _first_run(order: Order) -> Run:
     return run
 
 
-def _cycle(order: Order, engine: str, cycles: int, plain: Run, progress: Progress) -> Run:
+def _cycle(order: Order, engine: str, cycles: int, plain: Run, progress: Progress) -> list[Run]:
     written = sum(output.size for output in plain.outputs.values())
     order = replace(
         order,
@@ -118,6 +123,7 @@ def _cycle(order: Order, engine: str, cycles: int, plain: Run, progress: Progres
         stops=cycles,
         slice_s=_slice_s(plain, cycles),
         last_s=_PATIENCE_S + _SLOWEST_FACTOR * plain.run_s,
+        save_every_s=_save_every_s(engine, plain),
         goal_bytes=written if plain.status is None else None,
     )
     progress(f"{engine}: stopping and restoring it {cycles} times")
@@ -125,11 +131,14 @@ def _cycle(order: Order, engine: str, cycles: int, plain: Run, progress: Progres
     if len(run.restores_s) < cycles and not run.trouble and run.status == plain.status:
         progress(f"{engine}: it ended too soon; again, with less time between the stops")
         share = max(len(run.restores_s), 1) / cycles
-        again = _carry_out(replace(order, slice_s=order.slice_s * share / 2))
-        # A run that went wrong is not to be replaced by a luckier one.
-        if not _is_in_doubt(engine, run, [plain]) or _is_in_doubt(engine, again, [plain]):
-            return again
-    return run
+        return [run, _carry_out(replace(order, slice_s=order.slice_s * share / 2))]
+    return [run]
+
+
+def _worst(engine: str, runs: Sequence[Run], plains: Sequence[Run]) -> EngineResult:
+    """A run that went wrong is not to be replaced by a luckier one."""
+    results = [judge(engine, run, plains) for run in runs]
+    return max(results, key=lambda each: (each.verdict in _FAULTS, each.cycles))
 
 
 def _slice_s(plain: Run, cycles: int) -> float:
@@ -137,9 +146,16 @@ def _slice_s(plain: Run, cycles: int) -> float:
     return plain.run_s / (cycles + 1) * (1 if plain.status is None else 0.7)
 
 
+def _save_every_s(engine: str, plain: Run) -> float | None:
+    """For the time to spare, in which the program may reach a state that cannot be saved."""
+    if plain.status is None or not registry.images_processes(engine):
+        return None
+    return max(plain.run_s / _SAVES_IN_A_RUN, _LEAST_BETWEEN_SAVES_S)
+
+
 def _is_in_doubt(engine: str, run: Run, plains: Sequence[Run]) -> bool:
     """Whether it differs in a way that may yet prove to be the program's own."""
-    return not run.trouble and judge(engine, run, plains).verdict in ("differs", "fails")
+    return not run.trouble and judge(engine, run, plains).verdict in _FAULTS
 
 
 def _control(order: Order, cycles: int, plain: Run, doubtful: Sequence[Run]) -> Order:

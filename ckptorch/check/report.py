@@ -56,7 +56,7 @@ def judge(engine: str, run: Run, plains: Sequence[Run]) -> EngineResult:
     )
 
 
-def summarise(spec: JobSpec, results: Sequence[EngineResult], plain: Run) -> Report:
+def summarise(spec: JobSpec, results: Sequence[EngineResult], plain: Run, cycles: int) -> Report:
     """`results` are in the order in which `engine: auto` prefers them."""
     survivors = [each for each in results if each.verdict in _SURVIVING]
     best = next(iter(survivors), None)
@@ -66,7 +66,7 @@ def summarise(spec: JobSpec, results: Sequence[EngineResult], plain: Run) -> Rep
         engine=best.engine if best else None,
         finished=plain.status is not None,
         engines=tuple(results),
-        advice=(*_engine_advice(spec, results, best), *_program_advice(best, plain)),
+        advice=(*_engine_advice(spec, results, best), *_program_advice(best, plain, cycles)),
     )
 
 
@@ -122,11 +122,16 @@ def _engine_advice(
     return advice
 
 
-def _program_advice(best: EngineResult | None, plain: Run) -> list[str]:
+def _program_advice(best: EngineResult | None, plain: Run, cycles: int) -> list[str]:
     advice = []
     if plain.status:
         advice.append(
             f"The plain run ended with status {plain.status}. {last_words(plain)}".strip()
+        )
+    if best and best.cycles < cycles:
+        advice.append(
+            f"It ended after only {best.cycles} of the {cycles} cycles, and some faults come "
+            "later. Check a longer run."
         )
     if best and best.verdict == "nondeterministic":
         advice.append(

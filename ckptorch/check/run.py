@@ -24,6 +24,8 @@ class Order(Struct, frozen=True, kw_only=True):
     """How long each stop of a plain run lasts."""
     last_s: float
     """The longest that the program runs after its last stop."""
+    save_every_s: float | None = None
+    """How often it is saved after its last stop."""
     goal_bytes: int | None = None
     """For a program that will not end in time: how much a plain run wrote."""
 

@@ -38,6 +38,10 @@ class _Passed(Struct):
     circumstances: dict[str, Installation] = {}
 
 
+# For where the cache cannot be written, as in the sandbox of a check.
+_passed_in_this_process: dict[str, Installation] = {}
+
+
 def first_working(
     engine: str, candidates: list[Installation], env: Environment, scratch: str, *, fresh: bool
 ) -> Installation:
@@ -47,10 +51,11 @@ def first_working(
     passed = _Passed()
     with suppress(OSError, CkptorchError):
         passed = durable.decode(cache.read_bytes(), _Passed, FORMAT, cache)
-    known = passed.circumstances.pop(key, None)
+    known = passed.circumstances.pop(key, None) or _passed_in_this_process.get(key)
     if known and not fresh:
         return known
     failures = []
+    _passed_in_this_process.pop(key, None)
     try:
         for installation in candidates:
             try:
@@ -58,7 +63,7 @@ def first_working(
             except (CkptorchError, OSError) as error:
                 failures.append(f"{installation.path} fails its self-test: {error}")
             else:
-                passed.circumstances[key] = installation
+                passed.circumstances[key] = _passed_in_this_process[key] = installation
                 return installation
         raise EngineError("; ".join(failures))
     finally:
