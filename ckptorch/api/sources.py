@@ -8,7 +8,7 @@ from ckptorch.api import arrays
 from ckptorch.api.job import Job
 from ckptorch.api.launch import submit_job
 from ckptorch.errors import InputError
-from ckptorch.spec.load import job_from_mapping, load_job
+from ckptorch.spec.load import folder_of, job_from_mapping, load_job
 from ckptorch.spec.model import JobSpec
 from ckptorch.spec.settings import Overrides
 
@@ -39,4 +39,4 @@ def resolve(job: JobSource, overrides: Overrides = ()) -> tuple[JobSpec, Path]:
     if not isinstance(job, str | os.PathLike):
         raise InputError("Give a job file's path, or a mapping such as {'command': ['./fit']}.")
     path = Path(os.path.expanduser(job))
-    return load_job(path, overrides), path.parent
+    return load_job(path, overrides), folder_of(path)

@@ -1,5 +1,6 @@
 """The command line: parses, calls the API, and prints. A command is imported only to be run."""
 
+import os
 import signal
 import sys
 import traceback
@@ -10,7 +11,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from ckptorch.cli.terminal import note, silence
-from ckptorch.errors import EXIT_FAILURE, CkptorchError
+from ckptorch.errors import EXIT_FAILURE, CkptorchError, InputError
 
 COMPLETE_VARIABLE = "_CKPTORCH_COMPLETE"
 
@@ -104,11 +105,19 @@ def cli() -> None:
     """
 
 
+def _check_current_directory() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise InputError("The current directory has been removed. `cd` to another.") from None
+
+
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A terminal's encoding may lack a name's letters.
             stream.reconfigure(errors="backslashreplace")
     try:
+        _check_current_directory()
         cli(prog_name="ckptorch", complete_var=COMPLETE_VARIABLE)
     except (CkptorchError, OSError) as error:
         note(f"ckptorch: {error}")

@@ -21,7 +21,7 @@ from ckptorch.cli.options import (
     select_jobs,
     wait_option,
 )
-from ckptorch.cli.terminal import count, join, note, say, show_json
+from ckptorch.cli.terminal import count, is_terminal, join, note, say, show_json
 from ckptorch.errors import CkptorchError, InputError
 from ckptorch.record.lease import current_owner
 
@@ -39,7 +39,7 @@ def checkpoint(name: str, as_json: bool) -> None:
     if as_json:
         show_json({"number": number})
     else:
-        say(f"{job.name}: saved checkpoint {number}" if sys.stdout.isatty() else number)
+        say(f"{job.name}: saved checkpoint {number}" if is_terminal(sys.stdout) else number)
 
 
 @click.command()

@@ -24,7 +24,7 @@ from ckptorch.cli.source import (
     name_option,
     walltime_option,
 )
-from ckptorch.cli.terminal import count, note, say
+from ckptorch.cli.terminal import count, is_terminal, note, say
 from ckptorch.errors import InputError
 from ckptorch.record import index
 from ckptorch.spec.units import format_duration
@@ -63,7 +63,7 @@ def submit(source: Source, wait: bool, dry_run: bool, as_json: bool, unchecked: 
     if dry_run:
         description = describe_submission(*source.resolve()).removesuffix("\n")
         # In a file or a pipe it is a script, and has to be exact.
-        (say if sys.stdout.isatty() else click.echo)(description)
+        (say if is_terminal(sys.stdout) else click.echo)(description)
         return
     spec, base = source.resolve()
     if command_words():

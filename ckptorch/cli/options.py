@@ -60,12 +60,9 @@ def _select(name: str) -> list[Path]:
 def _locate(name: str) -> Path:
     if not _is_job_file(name):
         return Path(os.path.abspath(name))
-    from ckptorch.spec.load import is_sweep, load_job
-    from ckptorch.spec.reader import read_file
-    from ckptorch.spec.sweep_file import load_sweep
+    from ckptorch.spec.load import name_in_file
 
-    load = load_sweep if is_sweep(read_file(Path(name))) else load_job
-    return index.home(Path(name).parent) / load(Path(name)).name
+    return index.home(Path(name).parent) / name_in_file(Path(name))
 
 
 def _is_job_file(name: str) -> bool:

@@ -31,9 +31,16 @@ def join(*parts: object, by: str = "") -> Styled:
     return Styled(by.join(map(printable, parts)))
 
 
+def is_terminal(stream: TextIO | None) -> bool:
+    """A stream is None if the shell has closed it, as by `2>&-`."""
+    return stream is not None and stream.isatty()
+
+
 def is_fancy(stream: TextIO) -> bool:
     """Whether colours and redrawing are welcome."""
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return (
+        is_terminal(stream) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    )
 
 
 def say(text: object = "") -> None:

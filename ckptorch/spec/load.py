@@ -26,10 +26,11 @@ from ckptorch.spec.settings import (
     apply_overrides,
     read_settings,
 )
-from ckptorch.spec.tree import Node, Place, Table, from_python
+from ckptorch.spec.tree import Node, Place, Table, from_python, is_null
 from ckptorch.spec.units import format_duration
 
 _NOT_IN_A_PROFILE = ("name", "command", "profile")
+_STREAM = re.compile(r"/dev/stdin|/(dev|proc/self)/fd/[0-9]+")
 
 
 def load_job(path: Path, overrides: Overrides = ()) -> JobSpec:
@@ -38,7 +39,24 @@ def load_job(path: Path, overrides: Overrides = ()) -> JobSpec:
     root = read_file(path)
     if is_sweep(root):
         raise root.place.error("this is a sweep file. Use `ckptorch sweep`")
-    return _resolve(root, path.parent, overrides, valid_name(path.stem))
+    name = None if _STREAM.fullmatch(str(path)) else valid_name(path.stem)
+    return _resolve(root, folder_of(path), overrides, name)
+
+
+def folder_of(path: Path) -> Path:
+    """What a job file's paths are relative to. One that comes through a pipe lies nowhere."""
+    return Path.cwd() if _STREAM.fullmatch(str(path)) else path.parent
+
+
+def name_in_file(path: Path) -> str:
+    """Of a job or a sweep. The rest of the file may have been spoilt since it was submitted."""
+    root = read_file(path)
+    entries = {key.value: node for key, node in root.entries} if isinstance(root, Table) else {}
+    if "command" not in entries and not is_sweep(root):
+        raise root.place.error("this is no job file. Give the job's name")
+    if "name" not in entries or is_null(entries["name"]):
+        return valid_name(path.stem)
+    return str(JOB_KEYS["name"].kind.read(entries["name"]))
 
 
 def is_sweep(root: Node) -> bool:

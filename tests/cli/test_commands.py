@@ -183,6 +183,38 @@ def test_input_that_the_job_will_not_get_is_pointed_out(user):
     assert "standard input" not in user("run", "--engine=signal", "--", "cat").stderr
 
 
+def test_a_job_file_from_a_pipe_belongs_to_the_current_folder(user):
+    text = "{command: touch made, engine: signal}"
+    user("run", "/dev/stdin", stdin=None, input=text)
+    assert (user.dir / "made").exists() and user.job_dir("touch").exists()
+
+
+def test_a_job_file_names_its_job_even_with_a_mistake_in_it(user):
+    make_job(user.job_dir("fit"), [])
+    (user.dir / "job.yaml").write_text("name: fit\ncommand: x\nwaltime: 1h")
+    assert user.status("job.yaml")["name"] == "fit"
+    (user.dir / "other.yaml").write_text("name: fit")
+    assert "no job file" in user("rm", "other.yaml", status=2).stderr
+
+
+def test_closed_streams_and_a_removed_folder(user):
+    user.prefix = ["sh", "-c", '"$@" >&- 2>&-', "sh"]
+    user("status")
+    user.prefix = ["sh", "-c", 'mkdir gone; cd gone; rmdir ../gone; "$@"', "sh"]
+    assert "`cd` to another" in user("status", status=2).stderr
+
+
+def test_a_backend_that_cannot_be_imported_troubles_only_its_own_jobs(user):
+    (user.root / "broken.py").write_text("raise RuntimeError('no licence')")
+    (about := user.root / "broken-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (about / "entry_points.txt").write_text("[ckptorch.schedulers]\npbs = broken:Pbs\n")
+    user.env["PYTHONPATH"] = str(user.root)
+    user("submit", "--dry-run", "--", "true")
+    done = user("submit", "--dry-run", "--set=scheduler=pbs", "--", "true", status=2)
+    assert "no licence" in done.stderr
+
+
 def test_many_jobs_take_one_query(user):
     for number in range(40):
         make_job(user.job_dir(f"job{number}"), long_past(1, "slurm", str(number + 1)))
