@@ -89,7 +89,7 @@ def _enqueue(tasks: Sequence[tuple[JobDirectory, JobSpec]], name: str) -> None:
     try:
         # One lease at a time: each has a thread, and an array may have many thousands of tasks.
         for job, spec in map(numbered.__getitem__, array.tasks):
-            with Lease(job.path, "control"):
+            with queueing.control(job):
                 journal = job.journal()
                 job.update(spec)
                 queueing.issue_ticket(job, journal, name, ticket)
@@ -110,7 +110,7 @@ def _enqueue(tasks: Sequence[tuple[JobDirectory, JobSpec]], name: str) -> None:
 
 def _enqueue_one_by_one(tasks: Sequence[tuple[JobDirectory, JobSpec]], scheduler: str) -> None:
     for job, spec in tasks:
-        with Lease(job.path, "control"):
+        with queueing.control(job):
             journal = job.journal()
             job.update(spec)
             queueing.enqueue(job, journal, scheduler)

@@ -92,7 +92,7 @@ class Job:
     def resume(self, checkpoint: int | None = None) -> None:
         """Queue the job again, to go on from its last good checkpoint or from the one given."""
         job = open_job(self._path)
-        with Lease(self._path, "control"):
+        with queueing.control(job):
             journal = job.journal()
             state = journal.state
             queueing.refuse_if_queued(job, state)
@@ -120,7 +120,7 @@ class Job:
             with Lease(self._path, "control"):
                 _bury(self._path)
             return
-        with Lease(self._path, "control"):
+        with queueing.control(job):
             queueing.refuse_if_queued(job, job.journal().state)
             if job.spec.sweep:
                 from ckptorch.sweep.control import trial_jobs

@@ -17,7 +17,7 @@ from ckptorch.errors import InputError
 from ckptorch.record import index
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal, log
-from ckptorch.record.lease import STALE_S, Lease
+from ckptorch.record.lease import STALE_S
 from ckptorch.record.state import State
 from ckptorch.runtime import environment, program, selection
 from ckptorch.scheduler import Allocation, ArrayScheduler, Placement, shown_id
@@ -32,7 +32,7 @@ def submit_job(spec: JobSpec, base: Path, *, check_engine: bool = True) -> Job:
         raise InputError(f"{spec.name!r} is an array of jobs. Submit it with `submit_array`.")
     scheduler = choose_scheduler(spec)
     job, is_new = open_job(spec, base, check_engine=check_engine)
-    with Lease(job.path, "control"):
+    with queueing.control(job):
         journal = job.journal()
         if journal.state.exit_code is not None:
             raise InputError(_already_ended(job, journal.state))

@@ -8,9 +8,18 @@ from ckptorch.errors import InputError, SchedulerError
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
+from ckptorch.record.lease import Lease
 from ckptorch.record.state import State
 from ckptorch.scheduler import ALIVE, Held, shown_id
 from ckptorch.submission import submission_for
+
+_LETTING_GO_S = 5.0
+
+
+def control(job: JobDirectory) -> Lease:
+    """The lease. A supervisor holds it for a moment after `wait` has seen the job's end."""
+    has_ended = Journal.at_a_glance(job.path).state.phase not in ("queued", "running")
+    return Lease(job.path, "control", _LETTING_GO_S if has_ended else 0)
 
 
 def new_ticket() -> str:

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 from ckptorch.cli import COMMANDS, cli
 from ckptorch.record import events as e
+from ckptorch.record.lease import Lease
 from ckptorch.spec.model import Array
 from support.jobs import CKPTORCH
 from support.journals import long_past, make_job
@@ -213,6 +214,17 @@ def test_a_backend_that_cannot_be_imported_troubles_only_its_own_jobs(user):
     user("submit", "--dry-run", "--", "true")
     done = user("submit", "--dry-run", "--set=scheduler=pbs", "--", "true", status=2)
     assert "no licence" in done.stderr
+
+
+def test_a_job_that_has_just_ended_can_be_removed(user):
+    job = make_job(user.job_dir(), [e.Ended("completed", exit_code=0)])
+    with Lease(job.path, "allocation"):  # As its supervisor holds it, for a moment longer.
+        leases = job.path / "lease"
+        os.utime(leases, (0, 0))
+        removing = user.start("rm", "job")
+        user.until(lambda: leases.stat().st_mtime, "a claim")
+        user("status")
+    assert removing.wait() == 0
 
 
 def test_many_jobs_take_one_query(user):
