@@ -7,7 +7,10 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-PROGRAMS = {"ckptorch.native.launcher": "ckptorch/native/launcher.c"}
+PROGRAMS = {
+    "ckptorch.native.launcher": "ckptorch/native/launcher.c",
+    "ckptorch_dmtcp.gzip": "backends/ckptorch_dmtcp/gzip.c",
+}
 LIBRARIES = {
     "ckptorch.native.libsemaphores": "ckptorch/native/semaphores.c",
     "ckptorch.native.libtracker": "ckptorch/native/tracker.c",

@@ -1,6 +1,6 @@
 """What the core asks of an engine. Backends register under `ckptorch.engines`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, runtime_checkable
@@ -43,6 +43,21 @@ class ImageWriter(Protocol):
         """Add the regular files below `directory`, named by their relative paths."""
 
 
+class ImageReader(Protocol):
+    """Gives back the files of an image. No byte comes out that has not been verified."""
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    def stream(self, name: str) -> Iterator[bytes]: ...
+
+    def send(self, name: str, descriptor: int) -> None:
+        """Begin to write the file into a pipe. That is closed at its end, or at any damage."""
+
+    def check(self) -> None:
+        """Raise what has cut a `send` short. Call this while waiting: engines can hang on that."""
+
+
 class Stage(Protocol):
     """What the core provides for one start or restore of a job."""
 
@@ -65,7 +80,7 @@ class Stage(Protocol):
 
     @property
     def image(self) -> Path:
-        """Like `workspace`. Holds the image during `Session.restore`, and is otherwise empty."""
+        """Like `workspace`, but emptied after each save and restore."""
 
     @property
     def state_dir(self) -> Path:
@@ -106,8 +121,8 @@ class Session(Protocol):
 
     def start(self) -> None: ...
 
-    def restore(self, timeout: float) -> None:
-        """Bring back the job from `Stage.image`. Its files are already rolled back."""
+    def restore(self, image: ImageReader, timeout: float) -> None:
+        """Bring back the job. Its files are already rolled back."""
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:
         """Write the image and leave the job stopped. After a failure it runs on if it can."""

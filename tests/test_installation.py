@@ -19,7 +19,7 @@ SOURCES = ("ckptorch", "backends", "configs", "pyproject.toml", "setup.py", "REA
 def test_an_installed_copy_carries_a_job(user, way):
     """Offline: the libraries are borrowed from the environment that runs the tests."""
     source, venv = user.root / "source", user.root / "venv"
-    built = shutil.ignore_patterns("*.so", "launcher", "__pycache__", "*.egg-info")
+    built = shutil.ignore_patterns("*.so", "launcher", "gzip", "__pycache__", "*.egg-info")
     source.mkdir()
     for name in SOURCES:
         if (CHECKOUT / name).is_dir():

@@ -5,14 +5,15 @@ import re
 import shlex
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ckptorch import native
-from ckptorch.engine import ImageWriter, Stage
+from ckptorch.engine import ImageReader, ImageWriter, Stage
 from ckptorch.errors import EngineError
 from ckptorch.processes import describe_status, log_tail, wait_until
-from ckptorch.runtime.tools import FifoDrain
-from ckptorch_criu import shm
+from ckptorch.runtime.tools import FifoDrain, serving
+from ckptorch_criu import shm, streamer
 
 _OPTIONS = (
     "--no-default-config",
@@ -60,13 +61,21 @@ class CriuSession:
         libraries = [self._stage.provide(each) for each in _LIBRARIES]
         self._root = self._stage.launch(preload=libraries)
 
-    def restore(self, timeout: float) -> None:
+    def restore(self, image: ImageReader, timeout: float) -> None:
         pid_file = self._stage.workspace / "root.pid"
-        last_pid = int((self._stage.image / _LAST_PID).read_text())
-        # Detached, because in the foreground CRIU swallows the job's exit status.
-        self._run("restore", "--restore-detached", f"--pidfile={pid_file}")
-        if not wait_until(self._is_frozen, timeout):
-            raise EngineError(f"criu restore hung for {timeout:.0f} s. {self._locks_in_the_way()}")
+        last_pid = int(b"".join(image.stream(_LAST_PID)))
+        with serving(self._stage.image / streamer.SOCKET, partial(streamer.serve, image)):
+            # Detached, because in the foreground CRIU swallows the job's exit status.
+            self._run("restore", "--stream", "--restore-detached", f"--pidfile={pid_file}")
+
+            def is_complete() -> bool:
+                frozen = self._is_frozen()
+                image.check()  # CRIU takes the early end of some files for their real one.
+                return frozen
+
+            if not wait_until(is_complete, timeout):
+                locks = self._locks_in_the_way()
+                raise EngineError(f"criu restore hung for {timeout:.0f} s. {locks}")
         # Go on counting where the job was, clear of the low pids that the next restore needs.
         self._container.set_last_pid(last_pid)
         self.thaw()
@@ -129,12 +138,17 @@ class CriuSession:
             *_OPTIONS,
             *(_CONNECTIONS[workers.recovery] if workers else []),
             *(["--unprivileged"] if os.geteuid() else []),
-            f"--images-dir={self._stage.image}",
+            "--images-dir=.",  # Short enough for the address of a socket in it.
             f"--work-dir={self._stage.workspace}",
             f"--action-script={self._script}",
         ]
         self._criu = self._container.spawn(
-            argv, env=self._stage.env, log=self._log, helper=True, privileged=True
+            argv,
+            env=self._stage.env,
+            log=self._log,
+            cwd=str(self._stage.image),
+            helper=True,
+            privileged=True,
         )
 
     def _is_frozen(self) -> bool:

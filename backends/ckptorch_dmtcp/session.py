@@ -8,11 +8,12 @@ from pathlib import Path
 import psutil
 
 from ckptorch import native
-from ckptorch.engine import ImageWriter, Stage
+from ckptorch.engine import ImageReader, ImageWriter, Stage
 from ckptorch.errors import EngineError
 from ckptorch.processes import describe_status, log_tail, wait_until
 from ckptorch.runtime.tools import FifoDrain
 from ckptorch_dmtcp.coordinator import Coordinator, tool
+from ckptorch_dmtcp.feeder import feeding
 from ckptorch_dmtcp.turnstile import Turnstile
 
 _PLUGINS = [
@@ -53,33 +54,10 @@ class DmtcpSession:
             env=_SETTINGS,
         )
 
-    def restore(self, timeout: float) -> None:
-        stage = self._stage
-        images = sorted(stage.image.glob("*.dmtcp"))
-        log = stage.workspace / "restart.log"
-        as_root = ["--no-strict-checking"] if os.geteuid() == 0 else []
+    def restore(self, image: ImageReader, timeout: float) -> None:
         self._turnstile.close()
-        pid = stage.container.spawn(
-            [tool(stage, "restart"), *self._options, *as_root, *images],
-            env=self._coordinator.env | _SETTINGS,
-            log=log,
-            # With random addresses, a program whose heap grows dies at its second to fifth
-            # restart (4.2.0): the kernel's idea of the heap's end no longer matches its own.
-            fixed_addresses=True,
-        )
-
-        def is_running() -> bool:
-            if self._coordinator.running_processes() or stage.exit_status() is not None:
-                return True
-            status = stage.container.poll(pid)
-            if status == 0 and not stage.is_running() and stage.exit_status() is None:
-                raise EngineError(f"the restored processes vanished: {log_tail(log, 8)}")
-            if status:
-                raise EngineError(f"dmtcp_restart {describe_status(status)}: {log_tail(log, 8)}")
-            return False
-
-        if not wait_until(is_running, timeout, longest_nap=0.05):
-            raise EngineError(f"dmtcp_restart hung for {timeout:.0f} s: {log_tail(log, 8)}")
+        with feeding(image, self._stage.image) as stubs:
+            self._restart(stubs, image, timeout)
         self._turnstile.open()
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:
@@ -111,6 +89,35 @@ class DmtcpSession:
         if self._broken and (status is None or not 0 <= status <= 128):
             raise EngineError(self._broken)
         return status
+
+    def _restart(self, stubs: list[Path], image: ImageReader, timeout: float) -> None:
+        stage = self._stage
+        log = stage.workspace / "restart.log"
+        as_root = ["--no-strict-checking"] if os.geteuid() == 0 else []
+        env = self._coordinator.env | _SETTINGS
+        pid = stage.container.spawn(
+            [tool(stage, "restart"), *self._options, *as_root, *stubs],
+            env=env | {"PATH": f".:{env.get('PATH', os.defpath)}"},
+            log=log,
+            cwd=str(stage.image),
+            # With random addresses, a program whose heap grows dies at its second to fifth
+            # restart (4.2.0): the kernel's idea of the heap's end no longer matches its own.
+            fixed_addresses=True,
+        )
+
+        def is_running() -> bool:
+            image.check()
+            if self._coordinator.running_processes() or stage.exit_status() is not None:
+                return True
+            status = stage.container.poll(pid)
+            if status == 0 and not stage.is_running() and stage.exit_status() is None:
+                raise EngineError(f"the restored processes vanished: {log_tail(log, 8)}")
+            if status:
+                raise EngineError(f"dmtcp_restart {describe_status(status)}: {log_tail(log, 8)}")
+            return False
+
+        if not wait_until(is_running, timeout, longest_nap=0.05):
+            raise EngineError(f"dmtcp_restart hung for {timeout:.0f} s: {log_tail(log, 8)}")
 
     def _request_checkpoint(self, timeout: float) -> None:
         """Only once every process is known to DMTCP, which cannot call a checkpoint off."""

@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from ckptorch.engine import ImageWriter, Readiness, Stage
+from ckptorch.engine import ImageReader, ImageWriter, Readiness, Stage
 from ckptorch.errors import EngineError
 from ckptorch.processes import wait_until
 from ckptorch_signal import tree
@@ -36,7 +36,7 @@ class PeriodicSession:
     def start(self) -> None:
         self._launch(resume=False)
 
-    def restore(self, timeout: float) -> None:
+    def restore(self, image: ImageReader, timeout: float) -> None:
         self._launch(resume=True)
 
     def proceed(self) -> Readiness:

@@ -3,7 +3,7 @@
 import signal
 import time
 
-from ckptorch.engine import ImageWriter, Readiness, Stage
+from ckptorch.engine import ImageReader, ImageWriter, Readiness, Stage
 from ckptorch.errors import EngineError
 from ckptorch.processes import describe_status, wait_until
 from ckptorch_signal import tree
@@ -40,7 +40,7 @@ class SignalSession:
     def start(self) -> None:
         self._launch(resume=False)
 
-    def restore(self, timeout: float) -> None:
+    def restore(self, image: ImageReader, timeout: float) -> None:
         self._launch(resume=True)
 
     def proceed(self) -> Readiness:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from ckptorch.engine import ImageWriter, Stage
+from ckptorch.engine import ImageReader, ImageWriter, Stage
 from ckptorch.errors import EngineError, InputError
 from ckptorch.processes import wait_until
 from ckptorch.spec.units import format_duration
@@ -36,8 +36,9 @@ class StanSession:
         else:
             self._stage.launch(command=[*self._driver, *command])
 
-    def restore(self, timeout: float) -> None:
-        self._workspace.origin.write_bytes(Fit.load(self._stage.image / _IMAGE).encode())
+    def restore(self, image: ImageReader, timeout: float) -> None:
+        self._workspace.origin.write_bytes(b"".join(image.stream(_IMAGE)))
+        Fit.load(self._workspace.origin)  # A later format is refused here, and not by the driver.
         self._stage.launch(command=self._driver)
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:

@@ -24,7 +24,7 @@ from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.pulse import Activity
 from ckptorch.runtime import fitness
 from ckptorch.runtime.environment import Environment
-from ckptorch.runtime.image import StoredImage, empty_directory, unpacked
+from ckptorch.runtime.image import ImageSource, StoredImage, empty_directory
 from ckptorch.runtime.manifest import Manifest
 from ckptorch.runtime.scratch import Scratch, places, scratch_path
 from ckptorch.runtime.stage import JobStage
@@ -157,15 +157,16 @@ class Execution:
         origin = self.origin
         if origin.needs:
             fitness.check(origin.needs, self._paths)
-        spare = self._job.checkpoints.with_name(f"{self._job.checkpoints.name}.unpacked")
-        size = sum(blob.size for blob in origin.image.values())
-        with (
-            self._transferring("restoring", size),
-            unpacked(self.store, origin.image, self.scratch.image, spare),
-        ):
+        image = ImageSource(self.store, origin.image)
+        with self._transferring("restoring", image.size):
             globs = [*origin.globs, *self._state_globs]
             aside = self._files.roll_back(origin.files, globs, undisturbed=undisturbed)
-            self._session.restore(_time_limit(size))
+            try:
+                self._session.restore(image, _time_limit(image.size))
+            except EngineError:
+                image.check()  # An image that was cut short is the cause behind the engine's.
+                raise
+        empty_directory(self.scratch.image)
         self._running_since = time.monotonic()
         return aside
 

@@ -1,15 +1,18 @@
 """Moves an engine's image into the store and out again."""
 
+import fcntl
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from ckptorch import host
 from ckptorch.files.paths import remove_tree
 from ckptorch.store import Blob, Store, Writer
 
-_LARGE = 8 << 20
+_WIDE_PIPE_BYTES = 1 << 20
+# A user's pipe memory is limited, and the job's own pipes have to be restored from it too.
+_MOST_WIDE_PIPES = 16
 
 
 class StoredImage:
@@ -42,32 +45,43 @@ class StoredImage:
         return self._blobs
 
 
-@contextmanager
-def unpacked(
-    store: Store, image: Mapping[str, Blob], directory: Path, spare: Path
-) -> Iterator[None]:
-    """Fill `directory`, verifying every byte, and empty it afterwards.
+class ImageSource:
+    """The `ImageReader` that engines are given. Nothing is unpacked to disk."""
 
-    Large files go to `spare`, behind links, if they would fill its disk or the job's memory.
-    """
-    size = sum(blob.size for blob in image.values())
-    room = host.free_bytes(directory)
-    if host.is_memory_backed(directory):
-        room = min(room, host.memory_headroom() - size)
-    remove_tree(spare)
-    try:
-        for number, (name, blob) in enumerate(image.items()):
-            path = directory / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if blob.size > _LARGE and size * 1.25 > room:
-                spare.mkdir(mode=0o700, exist_ok=True)
-                path.symlink_to(spare / str(number))
-                path = spare / str(number)
-            store.extract(blob, path)
-        yield
-    finally:
-        remove_tree(spare)
-        empty_directory(directory)
+    def __init__(self, store: Store, blobs: Mapping[str, Blob]) -> None:
+        self.size = sum(blob.size for blob in blobs.values())
+        self._store = store
+        self._blobs = blobs
+        self._failure: Exception | None = None
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._blobs.keys()
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        return self._store.stream(self._blobs[name])
+
+    def send(self, name: str, descriptor: int) -> None:
+        # If the engine stops reading, the thread ends when the container does.
+        blob = self._blobs[name]
+        threading.Thread(target=self._write, args=(blob, descriptor), daemon=True).start()
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _write(self, blob: Blob, descriptor: int) -> None:
+        share = blob.size / (self.size or 1)
+        if share * _MOST_WIDE_PIPES >= 1:
+            with suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _WIDE_PIPE_BYTES)
+        with suppress(BrokenPipeError), open(descriptor, "wb") as pipe:
+            try:
+                pipe.writelines(self._store.stream(blob, share))
+            except BrokenPipeError:
+                pass  # The engine needs no more, or has a failure of its own to report.
+            except Exception as error:
+                self._failure = error  # Before the pipe closes and the engine fails of that.
 
 
 def empty_directory(directory: Path) -> None:

@@ -4,10 +4,11 @@ import fcntl
 import os
 import re
 import select
+import socket
 import subprocess
 import threading
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptorch.engine import ImageWriter, Installation
@@ -27,6 +28,30 @@ def identify(
             version = re.search(version_pattern, os.fsdecode(reply.stdout))
         found.append(Installation(path, version[1] if version else "unknown"))
     return found
+
+
+@contextmanager
+def serving(path: Path, converse: Callable[[socket.socket], None]) -> Iterator[None]:
+    """Listen on a Unix socket, and `converse` with one client after another, on a thread."""
+
+    def accept_all() -> None:
+        with suppress(OSError):  # The listener was shut down.
+            while True:
+                with listener.accept()[0] as client, suppress(OSError):  # It has died.
+                    converse(client)
+
+    with socket.socket(socket.AF_UNIX) as listener:
+        directory = os.open(path.parent, os.O_PATH)
+        try:
+            listener.bind(f"/proc/self/fd/{directory}/{path.name}")  # An address has 108 bytes.
+        finally:
+            os.close(directory)
+        listener.listen()
+        threading.Thread(target=accept_all, daemon=True).start()
+        try:
+            yield
+        finally:
+            listener.shutdown(socket.SHUT_RDWR)
 
 
 class FifoDrain:

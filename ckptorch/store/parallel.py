@@ -27,15 +27,21 @@ def thread_count() -> int:
 
 
 def map_batches(
-    work: Callable[[list[Item]], Result], items: Iterable[Item]
+    work: Callable[[list[Item]], Result], items: Iterable[Item], share: float = 1.0
 ) -> Generator[Result, None, None]:
-    """The results of `work` on each batch, in order. No work outlives the generator."""
+    """The results of `work` on each batch, in order. No work outlives the generator.
+
+    Callers that run side by side each take a `share` of the cores, and so of the memory.
+    """
+    threads = round(share * thread_count())
+    if threads < 2 and share < 1:
+        yield from (work([item]) for item in items)
+        return
     batches = _batches(items)
     first = list(islice(batches, 2))
     if len(first) < 2:
         yield from map(work, first)
         return
-    threads = thread_count()
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads, "ckptorch-store") as pool:
         for batch in chain(first, batches):

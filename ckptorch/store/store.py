@@ -11,15 +11,12 @@ from ckptorch.durable import sync_directory
 from ckptorch.errors import DamagedError
 from ckptorch.store.blob import Blob, Chunk, chunks_of, digest_of
 from ckptorch.store.catalog import UNREADABLE
-from ckptorch.store.chunking import MAX_CHUNK
-from ckptorch.store.files import create_private, make_private_directory, read_at, write_at
+from ckptorch.store.files import make_private_directory, read_at, write_at
 from ckptorch.store.garbage import collect_garbage
 from ckptorch.store.manifest import Manifest, manifest_numbers, manifest_path, read_manifest
 from ckptorch.store.parallel import map_batches, run_batches
 from ckptorch.store.reader import LostChunkError, Packs
 from ckptorch.store.writer import Writer
-
-_ZEROS = bytes(MAX_CHUNK)
 
 
 class Store:
@@ -42,22 +39,15 @@ class Store:
         """Reads every pack's index, so call it before the job is paused."""
         return Writer(self._packs.reload(), self._staging, self._count)
 
-    def extract(self, blob: Blob, path: Path) -> None:
-        """Write the blob to a new private file, with holes for zeros. A failure leaves no file."""
-        fd = create_private(path)
-        try:
-            with open(fd, "wb", buffering=0) as file, self._naming_damage():
-                file.truncate(blob.size)
-                run_batches(partial(self._write, fd, sparse=True), chunks_of(blob.chunks))
-        except BaseException:
-            os.unlink(path)
-            raise
+    def stream(self, blob: Blob, share: float = 1.0) -> Iterator[bytes]:
+        """The blob's chunks in order, each verified before it is given out.
 
-    def stream(self, blob: Blob) -> Iterator[bytes]:
-        """The blob's chunks in order, each verified before it is given out."""
-        batches = map_batches(self._read, chunks_of(blob.chunks))
+        Streams that are read at the same time divide the cores by their `share`.
+        """
+        batches = map_batches(self._read, chunks_of(blob.chunks), share)
         with self._naming_damage(), closing(batches):
             for batch in batches:
+                self._count(sum(map(len, batch)))
                 yield from batch
 
     def matching_prefix(self, blob: Blob, fd: int) -> int:
@@ -78,7 +68,7 @@ class Store:
         if offset != (chunks[0].offset if chunks else blob.size):
             raise ValueError(f"{offset} is not a chunk boundary of the blob.")
         with self._naming_damage():
-            run_batches(partial(self._write, fd, sparse=False), chunks)
+            run_batches(partial(self._write, fd), chunks)
 
     def verify(self, number: int, *, skip_new: bool = False) -> None:
         """Read and hash the checkpoint's chunks; with `skip_new`, only those it did not store."""
@@ -130,13 +120,10 @@ class Store:
         with self._packs.reader() as reader:
             return [reader.read(chunk.digest) for chunk in batch]
 
-    def _write(self, fd: int, batch: list[Chunk], *, sparse: bool) -> None:
-        with self._packs.reader() as reader:
-            for chunk in batch:
-                data = reader.read(chunk.digest)
-                if not (sparse and _ZEROS.startswith(data)):
-                    write_at(fd, data, chunk.offset)
-                self._count(len(data))
+    def _write(self, fd: int, batch: list[Chunk]) -> None:
+        for chunk, data in zip(batch, self._read(batch), strict=True):
+            write_at(fd, data, chunk.offset)
+            self._count(len(data))
 
     def _count(self, size: int) -> None:
         self.moved_bytes += size

@@ -35,7 +35,8 @@ def wrap_criu(user, lines):
     (user.root / "bin").mkdir()
     wrapper = user.root / "bin/criu"
     wrapper.write_text(
-        f'#!/bin/sh\ncd {user.root}\nif [ -e armed ]; then {lines}\nfi\nexec {real} "$@"\n'
+        f'#!/bin/sh\ncd {user.root}\nif [ -e armed ]; then {lines}\nfi\n'
+        f'cd "$OLDPWD"\nexec {real} "$@"\n'
     )
     wrapper.chmod(0o755)
     user.env["PATH"] = f"{wrapper.parent}:{user.env['PATH']}"

@@ -30,7 +30,7 @@ def write_from(store, tmp_path):
 READS = {
     "verify": lambda store, _: store.verify(1),
     "stream": lambda store, _: load(store, 1),
-    "extract": lambda store, tmp_path: store.extract(blobs(store, 1)[0], tmp_path / "out"),
+    "stream beside others": lambda store, _: list(store.stream(blobs(store, 1)[0], share=0.01)),
     "write_from": write_from,
 }
 

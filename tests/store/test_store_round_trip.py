@@ -30,7 +30,7 @@ def add_through_pipe(writer, data, piece):
 
 
 @pytest.mark.parametrize("size", [0, 1, PAGE, MAX_CHUNK, MAX_CHUNK + 1, 2 * MIB, 7 * MIB + 13])
-def test_a_pipe_and_a_file_give_the_same_blob_and_it_reads_back(store, directory, tmp_path, size):
+def test_a_pipe_and_a_file_give_the_same_blob_and_it_reads_back(store, directory, size):
     data = (noise(MIB) + text(2 * MIB) + bytes(2 * MIB) + noise(MIB, 1) + bytes(2 * MIB))[:size]
     with store.writer() as writer:
         blob = add_through_pipe(writer, data, piece=10_007)
@@ -38,8 +38,7 @@ def test_a_pipe_and_a_file_give_the_same_blob_and_it_reads_back(store, directory
         assert commit(writer, 1, blob).logical_bytes == 2 * size
     reopened = Store(directory)
     reopened.verify(1)
-    reopened.extract(blob, tmp_path / "out")
-    assert (tmp_path / "out").read_bytes() == data
+    assert b"".join(reopened.stream(blob, share=0.01)) == data
     assert load(reopened, 1) == [data]
 
 
@@ -56,20 +55,15 @@ def test_everything_is_private_and_accounted_for(store, directory, tmp_path):
     assert sorted(map(Path, stored.new_files)) == sorted(directory.iterdir())
     assert len(stored.new_files) == 2
     assert stored.new_bytes == disk_usage(directory)
-    store.extract(blobs(store, 1)[0], tmp_path / "out")
     for path in tmp_path.rglob("*"):
         assert path.stat().st_mode & 0o777 == (0o700 if path.is_dir() else 0o600)
 
 
-def test_nothing_is_overwritten(store, tmp_path):
+def test_nothing_is_overwritten(store):
     save(store, 1, b"first")
     with pytest.raises(FileExistsError):
         save(store, 1, b"second")
     assert load(store, 1) == [b"first"]
-    (tmp_path / "out").write_text("mine")
-    with pytest.raises(FileExistsError):
-        store.extract(blobs(store, 1)[0], tmp_path / "out")
-    assert (tmp_path / "out").read_text() == "mine"
 
 
 def counters(size):
