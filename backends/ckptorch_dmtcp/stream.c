@@ -6,6 +6,7 @@
  */
 #include "interpose.h"
 
+#include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
@@ -13,6 +14,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -20,17 +22,41 @@
 __attribute__((weak)) void ckptorch_note_attributes(void);
 __attribute__((weak)) void ckptorch_collect_zombies(__typeof__(&wait4) reap);
 
+#define WIDEST_PIPE (1 << 20)
+
+/* Set only in DMTCP's own thread. */
+static __thread __attribute__((tls_model("initial-exec"))) int image = -1;
+
 static bool is_image(const char *path) {
     return ends_with(path, ".dmtcp.temp") && strstr(path, "/image/ckpt_");
 }
 
 int open(const char *path, int flags, ...) {
-    if ((flags & O_CREAT) && is_image(path)) {
-        ckptorch_note_attributes();
-        ckptorch_collect_zombies(NEXT(wait4));
-        syscall(SYS_mknodat, AT_FDCWD, path, S_IFIFO | 0600, 0);
+    if (!(flags & O_CREAT) || !is_image(path))
+        return NEXT(open)(path, flags, MODE_AFTER(flags));
+    ckptorch_note_attributes();
+    ckptorch_collect_zombies(NEXT(wait4));
+    syscall(SYS_mknodat, AT_FDCWD, path, S_IFIFO | 0600, 0);
+    return image = NEXT(open)(path, flags, MODE_AFTER(flags));
+}
+
+/* Lends pages to the FIFO, which saves a copy. The last of them are copied after all: that pushes
+ * the lent ones out, so the caller is free to change its memory once it has written everything. */
+ssize_t write(int descriptor, const void *data, size_t size) {
+    if (size > 2 * WIDEST_PIPE && descriptor == image) {
+        struct iovec pages = {(void *)data, size - WIDEST_PIPE};
+        ssize_t lent = syscall(SYS_vmsplice, descriptor, &pages, 1, 0);
+        if (lent > 0)
+            return lent;
     }
-    return NEXT(open)(path, flags, MODE_AFTER(flags));
+    return NEXT(write)(descriptor, data, size);
+}
+
+/* Looks `write` up now. Its first call may come from a signal handler, where that is unsafe. */
+__attribute__((constructor)) static void prepare_write(void) {
+    int error = errno;
+    (void)!write(-1, "", 0);
+    errno = error;
 }
 
 int rename(const char *from, const char *to) {
