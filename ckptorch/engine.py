@@ -14,6 +14,9 @@ Trait = Literal["static", "go", "setuid", "pytorch", "gpu"]
 Traits = Mapping[Trait, str]
 """What a look at the job found, each with the file or setting that shows it."""
 
+STATE_VARIABLE = "CKPTORCH_STATE_DIR"
+"""Tells a program that saves itself of `Stage.state_dir`."""
+
 Readiness = Literal["unready", "ready", "saved"]
 """`unready` puts off every save that can wait. `saved` asks for a checkpoint at once."""
 
@@ -163,6 +166,10 @@ class Engine(Protocol):
         Such an engine is self-tested and rehearsed, runs in namespaces where there are any, and
         restores only on a node with the same code and enough CPU features.
         """
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a job can end with the very output of an uninterrupted run."""
 
     @property
     def advice(self) -> str:

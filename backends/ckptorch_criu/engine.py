@@ -15,6 +15,7 @@ from ckptorch_criu.session import CriuSession
 class CriuEngine:
     priority = 20
     images_processes = True
+    is_exact = True
     advice = (
         "`ckptorch setup` installs a working CRIU without root. It needs unprivileged user "
         "namespaces; where the site has switched them off, use DMTCP."

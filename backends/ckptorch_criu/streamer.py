@@ -17,7 +17,7 @@ _FIRST_FIELD_AS_NUMBER = 0x08
 
 def serve(image: ImageReader, criu: socket.socket) -> None:
     while header := criu.recv(_LENGTH.size, socket.MSG_WAITALL):
-        request = criu.recv(*_LENGTH.unpack(header), socket.MSG_WAITALL)
+        request = criu.recv(_LENGTH.unpack(header)[0], socket.MSG_WAITALL)
         name = request[2:].decode()  # Past the field's tag and length: names are under 128 bytes.
         exists = name in image.names
         reply = bytes([_FIRST_FIELD_AS_NUMBER, exists])

@@ -21,6 +21,7 @@ _CANNOT_ENTER: dict[Trait, str] = {
 class DmtcpEngine:
     priority = 10
     images_processes = True
+    is_exact = True
     advice = (
         "Put DMTCP 4.2 on PATH: load your site's module in `setup`, or build it as "
         "https://github.com/dmtcp/dmtcp describes."

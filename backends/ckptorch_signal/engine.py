@@ -13,6 +13,7 @@ _VERSION = "1"
 class SignalEngine:
     priority = None  # Only its user knows that a program can save itself.
     images_processes = False
+    is_exact = True
     advice = "It is part of ckptorch."
 
     def installations(self, env: Mapping[str, str]) -> list[Installation]:

@@ -5,11 +5,11 @@ import time
 
 import psutil
 
-from ckptorch.engine import ImageReader, ImageWriter, Readiness, Stage
+from ckptorch.engine import STATE_VARIABLE, ImageReader, ImageWriter, Readiness, Stage
 from ckptorch.errors import EngineError
 from ckptorch.processes import wait_until
 from ckptorch_signal import tree
-from ckptorch_signal.program import VARIABLE, Listing, Program
+from ckptorch_signal.program import Listing, Program
 
 # A save may be several files, none of which is open between one and the next.
 _REST_S = 1.0
@@ -80,15 +80,17 @@ class PeriodicSession:
         if files := self._program.being_written(self._stage.container.processes()):
             return (
                 f"{files[0]} is open for writing. A file that stays open, such as a log, belongs "
-                f"outside ${VARIABLE}."
+                f"outside ${STATE_VARIABLE}."
             )
         if self._seen != before:
-            return f"${VARIABLE} is never left alone for {2 * _REST_S:.0f} s. Save less often."
+            return (
+                f"${STATE_VARIABLE} is never left alone for {2 * _REST_S:.0f} s. Save less often."
+            )
         return None
 
     def _nothing_new(self, state: Listing) -> str | None:
         if state == self._committed or not state:
-            return f"the program has written nothing new under ${VARIABLE}."
+            return f"the program has written nothing new under ${STATE_VARIABLE}."
         return None
 
     def _capture(self) -> bool:

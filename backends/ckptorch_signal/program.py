@@ -8,13 +8,11 @@ from contextlib import suppress
 
 import psutil
 
-from ckptorch.engine import Stage
+from ckptorch.engine import STATE_VARIABLE, Stage
 from ckptorch.errors import EngineError
 from ckptorch.files.holdings import Holdings
 from ckptorch.files.paths import is_within
 from ckptorch.processes import log_tail
-
-VARIABLE = "CKPTORCH_STATE_DIR"
 
 # `> FILE` or `tee FILE`. Looked for only outside quotes, where code may have a > of its own.
 _TRUNCATION = re.compile(r"(?:(?<![>-])>|\btee\s)\s*(?![\s>&(-]|/dev/)[^\s;|&)]+")
@@ -46,7 +44,7 @@ class Program:
         command = stage.spec.signal.resume if resume else None
         if not resume:
             self._warn_of_truncation()
-        stage.launch(command=command, env={VARIABLE: str(stage.state_dir)})
+        stage.launch(command=command, env={STATE_VARIABLE: str(stage.state_dir)})
         self._launched = time.monotonic()
 
     def exit_status(self) -> int | None:

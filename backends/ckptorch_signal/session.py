@@ -3,11 +3,11 @@
 import signal
 import time
 
-from ckptorch.engine import ImageReader, ImageWriter, Readiness, Stage
+from ckptorch.engine import STATE_VARIABLE, ImageReader, ImageWriter, Readiness, Stage
 from ckptorch.errors import EngineError
 from ckptorch.processes import describe_status, wait_until
 from ckptorch_signal import tree
-from ckptorch_signal.program import VARIABLE, Program
+from ckptorch_signal.program import Program
 from ckptorch_signal.request import SaveRequest
 
 # How long a save waits for a handler before it fails: one that is for a stop, and any other.
@@ -64,8 +64,8 @@ class SignalSession:
         self._clear_away(timeout)
         if not self._program.state() and not self._stage.spec.workers:  # One may save for all.
             self._stage.warn(
-                f"The program said that it had saved, but ${VARIABLE} is empty. Unless it keeps "
-                "its state in other files, it starts from its beginning after every save."
+                f"The program said that it had saved, but ${STATE_VARIABLE} is empty. Unless it "
+                "keeps its state in other files, it starts from its beginning after every save."
             )
         self._offered = True
 
@@ -150,8 +150,9 @@ class SignalSession:
         name = self._signal.name
         if {-self._signal, 128 + self._signal}.difference([self._saved_status]) & {*statuses}:
             raise EngineError(
-                f"it died of {name} instead of saving. Make it write its state under ${VARIABLE} "
-                f"and exit with status {self._saved_status}, or correct signal.send."
+                f"it died of {name} instead of saving. Make it write its state under "
+                f"${STATE_VARIABLE} and exit with status {self._saved_status}, or correct "
+                "signal.send."
             )
         if self._saved_status not in statuses or not {*statuses} <= {0, self._saved_status}:
             if {*statuses} == {0}:

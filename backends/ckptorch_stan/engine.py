@@ -17,6 +17,7 @@ _EXPANSION = re.compile(r"[$`{*?]")
 class StanEngine:
     priority = None
     images_processes = False
+    is_exact = False
     advice = "It needs only a model that CmdStan has compiled."
 
     def installations(self, env: Mapping[str, str]) -> list[Installation]:

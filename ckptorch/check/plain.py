@@ -6,9 +6,10 @@ from contextlib import closing, suppress
 
 import psutil
 
+from ckptorch import registry
 from ckptorch.check.outputs import Output, Outputs
 from ckptorch.check.run import Order, Run
-from ckptorch.engine import Installation
+from ckptorch.engine import STATE_VARIABLE, Installation
 from ckptorch.processes import wait_until
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.runtime import environment, program
@@ -39,7 +40,11 @@ def run_plainly(job: JobDirectory, order: Order, outputs: Outputs) -> Run:
 
     with Scratch(scratch_path(job)) as scratch, closing(Container(namespaces=False)) as container:
         stage = JobStage(job, Installation("", ""), env, scratch, container, lambda _: None)
-        stage.launch(env={"LD_PRELOAD": env.variables.get("LD_PRELOAD", "")})
+        variables = {"LD_PRELOAD": env.variables.get("LD_PRELOAD", "")}
+        if not registry.images_processes(job.spec.engine):
+            stage.state_dir.mkdir()
+            variables[STATE_VARIABLE] = str(stage.state_dir)
+        stage.launch(env=variables)
         began, stops = time.monotonic(), 0
         while stops < order.stops and not let_run(order.slice_s):
             _suspend(container.processes(), order.stop_s)

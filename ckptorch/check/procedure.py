@@ -69,7 +69,11 @@ def check_job(
 
 def _engines(spec: JobSpec) -> list[str]:
     if spec.engine != "auto":
-        registry.engine(spec.engine)
+        if not registry.engine(spec.engine).is_exact:
+            raise InputError(
+                f"Under the engine {spec.engine}, results are valid but not identical to a plain "
+                "run's, so `check` cannot compare them. To try the others, add --engine auto."
+            )
         return [spec.engine]
     return [name for name, engine in registry.engines().items() if engine.priority is not None]
 

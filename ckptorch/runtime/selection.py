@@ -71,7 +71,8 @@ def choose(spec: JobSpec, env: Environment, without: Collection[str] = ()) -> Ch
             continue
         passed_over.pop(name, None)
         reason = "is the job's choice" if spec.engine == name else "passes its self-test here"
-        why = " ".join([f"{name} {installation.version} {reason}.", *passed_over.values()])
+        label = f"{name} {installation.version}" if engines[name].images_processes else name
+        why = " ".join([f"{label} {reason}.", *passed_over.values()])
         objection = suitable[name]
         means = Means(name, installation, env)
         return Choice(means, why, objection.reason if objection else None, _caveat(spec, traits))

@@ -55,6 +55,21 @@ def test_a_program_that_cannot_be_saved_fails_with_the_cause(user):
     assert found["verdict"] == "fails" and "TCP" in found["reason"]
 
 
+def test_a_program_that_saves_itself_has_its_directory_in_a_plain_run_too(user):
+    script = """n=0; file=${CKPTORCH_STATE_DIR:?}/n; [ -e "$file" ] && read n < "$file"
+        trap 'stop=1' USR1; stop=
+        while [ $n -lt 25 ]; do
+            [ "$stop" ] && { echo $n > "$file"; exit 75; }
+            sleep 0.08; n=$((n + 1)); echo $n
+        done"""
+    done = user("check", user.write_job(script, engine="signal"), "--cycles=1", "--json")
+    assert json.loads(done.stdout)["engines"][0]["verdict"] == "identical"
+
+
+def test_an_engine_whose_results_differ_by_design_is_refused(user):
+    assert "--engine auto" in check(user, "pass", engine="stan", status=2)
+
+
 def test_a_program_that_fails_anyway_is_bad_input(user):
     assert "fails even under no engine" in check(user, "1 / 0", status=2)
 
