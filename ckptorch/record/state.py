@@ -59,6 +59,11 @@ class State(Struct):
     def good(self) -> list[int]:
         return sorted(number for number, kept in self.checkpoints.items() if not kept.bad)
 
+    def least_used_s(self) -> float:
+        """An allocation that was killed left no account of its time, but its checkpoints did."""
+        was_killed = self.phase == "running" and self.history
+        return max(self.used_s, self.history[-1].run_s) if was_killed else self.used_s
+
     def apply(self, event: e.Event) -> None:
         match event:
             case e.Submitted():
@@ -68,6 +73,7 @@ class State(Struct):
             case e.Queued():
                 self.scheduler_id = event.scheduler_id
             case e.Began():
+                self.used_s = self.least_used_s()
                 self.interruptions += self.phase == "running"
                 self.phase, self.reason, self.plan = "running", None, None
                 self.host, self.scheduler_id = event.host, event.scheduler_id

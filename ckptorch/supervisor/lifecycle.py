@@ -116,7 +116,6 @@ def after_stop(
     state: State, spec: JobSpec, stop: Stop, *, used_s: float, can_requeue: bool
 ) -> e.Ended:
     """`used_s` is this allocation's time, which `state` does not count yet."""
-    limits = spec.limits
     if stop in ("cancel", "descheduled"):
         by = "`ckptorch cancel`" if stop == "cancel" else "the scheduler"
         return e.Ended("cancelled", f"Cancelled by {by}.", keeps_ticket=stop == "descheduled")
@@ -124,10 +123,8 @@ def after_stop(
         return e.Ended("paused", "Paused on request.")
     if stop == "interrupted":
         return e.Ended("paused", "Interrupted by a signal.", keeps_ticket=True)
-    if limits.total_time_s is not None and state.used_s + used_s >= limits.total_time_s:
-        return _at_limit(f"limits.total_time ({format_duration(limits.total_time_s)})")
-    if state.allocations >= limits.allocations:
-        return _at_limit(f"limits.allocations ({limits.allocations})")
+    if at_limit := _at_limit(state, spec, state.used_s + used_s):
+        return at_limit
     if stop == "deadline" and (stalled := no_progress(state, spec)):
         return stalled
     evicted = stop == "evicted"
@@ -138,9 +135,8 @@ def after_stop(
 
 def before_allocation(state: State, spec: JobSpec) -> e.Ended | None:
     """One that was killed could not apply the limits at its end."""
-    if state.phase == "running" and state.allocations >= spec.limits.allocations:
-        return _at_limit(f"limits.allocations ({spec.limits.allocations})")
-    return no_progress(state, spec)
+    at_limit = _at_limit(state, spec, state.least_used_s()) if state.phase == "running" else None
+    return at_limit or no_progress(state, spec)
 
 
 def no_progress(state: State, spec: JobSpec) -> e.Ended | None:
@@ -163,5 +159,12 @@ def expired(state: State, keep: int) -> tuple[int, ...]:
     return tuple(n for n in sorted(state.checkpoints) if n < good[-keep] and n not in spared)
 
 
-def _at_limit(limit: str) -> e.Ended:
+def _at_limit(state: State, spec: JobSpec, used_s: float) -> e.Ended | None:
+    limits = spec.limits
+    if limits.total_time_s is not None and used_s >= limits.total_time_s:
+        limit = f"limits.total_time ({format_duration(limits.total_time_s)})"
+    elif state.allocations >= limits.allocations:
+        limit = f"limits.allocations ({limits.allocations})"
+    else:
+        return None
     return e.Ended("stopped", f"Reached {limit}. Raise it and submit the job again to go on.")

@@ -80,3 +80,13 @@ def test_allocations_that_are_killed_count_against_the_limit(tmp_path):
         job.journal().record(e.Began("node", None), e.Saved(number, 0, 1, 1, 0))
     state = supervise(job, None, None, lambda _: True)
     assert (state.phase, state.allocations) == ("stopped", 2)
+
+
+def test_time_of_a_killed_allocation_counts_as_far_as_it_was_saved(tmp_path):
+    journal, spec = Journal(tmp_path), JobSpec("job", "true", "/", limits=Limits(total_time_s=100))
+    journal.record(e.Began("node", None), e.Saved(1, 60, 1, 1, 0))
+    assert not lifecycle.before_allocation(journal.state, spec)
+    journal.record(e.Began("node", None), e.Ended("queued", used_s=30))
+    assert journal.state.used_s == 90
+    journal.record(e.Began("node", None), e.Saved(2, 110, 1, 1, 0))
+    assert "limits.total_time" in lifecycle.before_allocation(journal.state, spec).reason
