@@ -206,7 +206,10 @@ def _check_is_same_job(job: JobDirectory, spec: JobSpec) -> bool:
 def _search(spec: JobSpec) -> object:
     """What the trials so far rest on. The rest of a sweep may change, such as `parallel`."""
     sweep = spec.sweep
-    return sweep and (sweep.job.command, sweep.space, sweep.metric, sweep.policy, sweep.seed)
+    if not sweep:
+        return None
+    space = list(sweep.space.items())  # Its order decides which point a trial's number stands for.
+    return sweep.job.command, space, sweep.metric, sweep.policy, sweep.seed, sweep.sampler
 
 
 def _already_ended(job: JobDirectory, state: State) -> str:

@@ -257,3 +257,11 @@ def test_the_xgboost_example(request, scheduler):
     assert any(each["restores"] for each in status["trials"])
     command = [sys.executable, "boost.py", "810", *map(str, finished["params"].values())]
     assert user.stdout(finished["id"]) == subprocess.check_output(command, cwd=user.dir, text=True)
+
+
+def test_a_reordered_grid_is_another_sweep(user, sweeper):
+    space = {"x": {"grid": [1, 2]}, "y": {"grid": [3, 4]}}
+    user("sweep", sweeper.write([], pause_s=60, space=space))
+    user("cancel", "job")
+    reordered = sweeper.write([], pause_s=60, space=dict(reversed(space.items())))
+    assert "another sweep" in user("sweep", reordered, status=2).stderr
