@@ -141,6 +141,8 @@ class Crew:
         ended = lifecycle.after_stop(
             self.state, self.spec, stop, used_s=used_s, can_requeue=self._can_requeue
         )
+        if stop == "pause" and not number:
+            ended = replace(ended, reason=f"{ended.reason} Not every worker made a checkpoint.")
         return replace(ended, stopped_at=number)
 
     def commit(self, parts: Mapping[Member, int]) -> int:
@@ -157,7 +159,7 @@ class Crew:
             new_bytes=sum(each.new_bytes for each in saves),
             members={member.name: number for member, number in parts.items()},
         )
-        self.journal.record(saved)
+        self.journal.record(saved, *lifecycle.left_behind(self.state, self.spec))
         if expired := lifecycle.expired(self.state, self.spec.checkpoint.keep):
             self.journal.record(e.Removed(expired))
         self._hook.start(self.state)

@@ -106,6 +106,8 @@ def test_an_earlier_checkpoint_can_be_chosen_for_all(user):
     user("resume", "job", "--from", 1)
     user.wait_for_events("restored")
     assert [workers.log(user, rank).count("\n") for rank in (0, 1)] == [1, 1]
+    user("checkpoint", "job")
+    assert [each["state"] for each in user.checkpoints()] == ["good", "bad", "good"]
     finish(user, 2)
 
 
