@@ -52,7 +52,7 @@ class Rehearsals:
         if time_left_s is not None and time_left_s < cost_s:
             return
         scratch = self._execution.scratch.path
-        disk = 2 * saved.logical_bytes
+        disk = saved.logical_bytes  # For the trial's own checkpoint.
         memory = saved.memory_bytes * 1.25 + (disk if host.is_memory_backed(scratch) else 0)
         if host.memory_headroom() < memory + _OWN_MEMORY or host.free_bytes(scratch) < 2 * disk:
             if not any(kept.proven for kept in state.checkpoints.values()):
