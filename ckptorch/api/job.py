@@ -2,7 +2,8 @@
 
 import os
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +15,9 @@ from ckptorch.files.paths import remove_tree
 from ckptorch.record import events as e
 from ckptorch.record import index
 from ckptorch.record.jobdir import JobDirectory
+from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease, current_owner
+from ckptorch.record.requests import Kind, Request
 from ckptorch.submission import choose_scheduler
 
 ON_REQUEST = {"pause": "Paused on request.", "cancel": "Cancelled by `ckptorch cancel`."}
@@ -70,11 +73,10 @@ class Job:
         try:
             while True:
                 running = current_owner(self._path)
-                for event in journal.catch_up():
-                    if isinstance(event, e.Answered) and event.token == request.token:
-                        if event.number is None:
-                            raise EngineError(f"The checkpoint failed: {event.error}")
-                        return event.number
+                if answer := _answer_to(request, journal):
+                    if answer.number is None:
+                        raise EngineError(f"The checkpoint failed: {answer.error}")
+                    return answer.number
                 if not running:
                     raise CkptorchError(f"Job {self.name!r} stopped before it could save.")
                 time.sleep(_POLL_S / 5)
@@ -82,12 +84,12 @@ class Job:
             job.requests.withdraw(request)
 
     def pause(self) -> Status:
-        """Save, stop, and give up the allocation."""
-        return self._stop("pause", e.Ended("paused", ON_REQUEST["pause"]))
+        """Save, stop, and give up the allocation. If no image can be made, the job runs on."""
+        return _stop(self, "pause")
 
     def cancel(self) -> Status:
         """Stop at once, without saving. Earlier checkpoints stay, so the job can be resumed."""
-        return self._stop("cancel", e.Ended("cancelled", ON_REQUEST["cancel"]))
+        return _stop(self, "cancel")
 
     def resume(self, checkpoint: int | None = None) -> None:
         """Queue the job again, to go on from its last good checkpoint or from the one given."""
@@ -96,6 +98,7 @@ class Job:
             journal = job.journal()
             state = journal.state
             queueing.refuse_if_queued(job, state)
+            job.refuse_shared_store()
             if checkpoint is None and state.phase == "completed":
                 raise InputError(f"Job {self.name!r} has completed. --from N runs it again from N.")
             if checkpoint is not None and checkpoint not in state.checkpoints:
@@ -130,27 +133,52 @@ class Job:
                     trial.remove()
             discard(job)
 
-    def _stop(self, kind: Literal["pause", "cancel"], ended: e.Ended) -> Status:
-        job = open_job(self._path)
-        with ExitStack() as held:
-            request = job.requests.post(kind)
-            while True:
-                try:
-                    held.enter_context(Lease(self._path, "control"))
-                    break
-                except OwnedError:
-                    time.sleep(_POLL_S)
-            job.requests.withdraw(request)
-            journal = job.journal()
-            state = journal.state
-            if state.ticket or (kind == "cancel" and state.phase == "paused"):
-                queueing.dequeue(state)
-                journal.record(ended)
-            if job.spec.sweep:
-                from ckptorch.sweep.control import stop_trials
 
-                stop_trials(job, kind)
-        return self.status()
+def park(job: Job) -> Status:
+    """Pause a job even if its save fails."""
+    return _stop(job, "park")
+
+
+def _stop(handle: Job, kind: Literal["pause", "park", "cancel"]) -> Status:
+    job, cancels = open_job(handle.directory), kind == "cancel"
+    with _take_over(job, kind):
+        journal = job.journal()
+        state = journal.state
+        if state.ticket or (cancels and state.phase == "paused"):
+            queueing.dequeue(state)
+            reason = ON_REQUEST["cancel" if cancels else "pause"]
+            journal.record(e.Ended("cancelled" if cancels else "paused", reason))
+        if job.spec.sweep:
+            from ckptorch.sweep.control import stop_trials
+
+            stop_trials(job, Job.cancel if cancels else park)
+    return handle.status()
+
+
+@contextmanager
+def _take_over(job: JobDirectory, kind: Kind) -> Iterator[None]:
+    """Hold the job's lease, once its supervisor has done what is asked."""
+    _, journal = glance(job.path)
+    request = job.requests.post(kind)
+    with ExitStack() as held:
+        while True:
+            if not current_owner(job.path):  # Trying for the lease fails on a full disk.
+                with suppress(OwnedError):
+                    held.enter_context(Lease(job.path, "control"))
+                    break
+            if refusal := _answer_to(request, journal):
+                raise EngineError(
+                    f"Job {job.name!r} could not be saved, and runs on unless you `ckptorch "
+                    f"cancel` it: {refusal.error}"
+                )
+            time.sleep(_POLL_S)
+        job.requests.withdraw(request)
+        yield
+
+
+def _answer_to(request: Request, journal: Journal) -> e.Answered | None:
+    answers = (event for event in journal.catch_up() if isinstance(event, e.Answered))
+    return next((each for each in answers if each.token == request.token), None)
 
 
 def retire(job: Job, reason: str) -> None:
@@ -168,8 +196,9 @@ def retire(job: Job, reason: str) -> None:
 
 
 def discard(job: JobDirectory) -> None:
+    has_store_elsewhere = job.spec.checkpoint.dir and not job.store_owner()
     _bury(job.path)
-    if job.spec.checkpoint.dir:
+    if has_store_elsewhere:
         remove_tree(job.checkpoints)
 
 

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptorch import durable
-from ckptorch.errors import InputError
+from ckptorch.errors import CkptorchError, InputError
 from ckptorch.files.paths import remove_tree
 from ckptorch.record.journal import Journal
 from ckptorch.record.requests import Requests
@@ -119,7 +120,26 @@ class JobDirectory:
         elsewhere = self.spec.checkpoint.dir
         return Path(elsewhere, f"ckptorch-{self.id}") if elsewhere else self.path / "checkpoints"
 
+    def store_owner(self) -> Path | None:
+        """The job of which this one is a copy, if its `checkpoint.dir` was not copied along."""
+        original, stored = Path(self._description.directory), self._description.spec
+        if not stored.checkpoint.dir or stored.checkpoint.dir != self.spec.checkpoint.dir:
+            return None
+        with suppress(OSError, CkptorchError):
+            if JobDirectory(original).id == self.id and not original.samefile(self.path):
+                return original
+        return None
+
+    def refuse_shared_store(self) -> None:
+        """Each of two jobs would remove the other's checkpoints."""
+        if original := self.store_owner():
+            raise InputError(
+                f"{self.path} is a copy of {original}, and both keep their checkpoints in "
+                f"{self.checkpoints}. Delete the folder of the one that you do not need."
+            )
+
     def update(self, spec: JobSpec) -> None:
+        self.refuse_shared_store()
         self._description = replace(self._description, spec=spec, directory=str(self.path))
         durable.write_atomically(self.path / "job.json", durable.encode(self._description, FORMAT))
 

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-Kind = Literal["checkpoint", "pause", "cancel"]
+Kind = Literal["checkpoint", "pause", "park", "cancel"]
+"""`park` is a pause that goes ahead even if the save fails."""
 
 
 class Request(NamedTuple):

@@ -85,7 +85,7 @@ class Lookout:
         kinds = {request.kind for request in self._requests.pending()}
         if "cancel" in kinds:
             return "cancel"
-        if "pause" in kinds:
+        if kinds & {"pause", "park"}:
             return "pause"
         if self.ending:
             return "descheduled" if self.ending == "cancelled" else "evicted"

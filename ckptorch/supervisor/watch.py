@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ckptorch import registry
 from ckptorch.errors import EngineError
@@ -101,14 +102,7 @@ class Watch:
         return None
 
     def _save_and_go_on(self) -> Stopped | Unsavable | None:
-        requests = self._waiting_requests()
-
-        def answer(number: int | None) -> None:
-            error = None if number else self._saver.error
-            while requests:
-                self._journal.record(e.Answered(requests[-1].token, number, error))
-                self._job.requests.withdraw(requests.pop())
-
+        answer = partial(self._answer, self._waiting_requests())
         number = self._saver.save(
             is_last=lambda: is_rank(self._spec) or self._planner.stop() is not None,
             deadline=self._lookout.deadline,
@@ -131,7 +125,7 @@ class Watch:
         self._rehearsals.consider(number, self._planner.time_left_s())
         return None
 
-    def _save_and_stop(self, stop: Stop) -> Exited | Stopped | Unsavable:
+    def _save_and_stop(self, stop: Stop) -> Exited | Stopped | Unsavable | None:
         self._rehearsals.abort()
         if stop == "cancel" or self._is_spoiled():
             return Stopped(stop, None)
@@ -141,18 +135,34 @@ class Watch:
                 return Exited(status)
             if stop == "deadline" and self._other_engine_may_save():
                 return Unsavable(self._saver.error)
+            if stop == "pause" and self._refuse_to_pause():
+                return None
         return self._stopped(stop, number)
+
+    def _refuse_to_pause(self) -> bool:
+        """Its unsaved work would be lost. A program that saves itself has kept what it can."""
+        requests = self._job.requests.pending()
+        imaged = registry.images_processes(self._execution.means.engine)
+        if not imaged or any(each.kind == "park" for each in requests):
+            return False
+        self._answer([each for each in requests if each.kind == "pause"], None)
+        self._warn_of_risk("Checkpoints are failing", self._saver.error)
+        return True
+
+    def _answer(self, requests: list[Request], number: int | None) -> None:
+        """Empties the list."""
+        error = None if number else self._saver.error
+        while requests:
+            self._journal.record(e.Answered(requests[-1].token, number, error))
+            self._job.requests.withdraw(requests.pop())
 
     def _stopped(self, stop: Stop, number: int | None) -> Stopped:
         self._rehearsals.abort()
         self._saver.prune()
         if number:
             self._hook.start(self._journal.state)
-        error = None if number else self._saver.error
-        for request in self._waiting_requests():
-            self._journal.record(e.Answered(request.token, number, error))
-            self._job.requests.withdraw(request)
-        return Stopped(stop, number, error)
+        self._answer(self._waiting_requests(), number)
+        return Stopped(stop, number, None if number else self._saver.error)
 
     def _is_spoiled(self) -> bool:
         """A restored process would act on the scheduler's TERM, and might even exit with 0."""

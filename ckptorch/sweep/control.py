@@ -1,8 +1,8 @@
 """Stopping and removing a sweep's trials, whether or not its controller lives."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Literal
 
 from ckptorch.api.job import Job
 from ckptorch.errors import InputError
@@ -13,12 +13,12 @@ from ckptorch.sweep.trial_jobs import TrialJobs
 _AT_ONCE = 16
 
 
-def stop_trials(sweep: JobDirectory, kind: Literal["pause", "cancel"]) -> None:
+def stop_trials(sweep: JobDirectory, stop: Callable[[Job], object]) -> None:
     queued = [
         job for job in trial_jobs(sweep) if JobDirectory(job.directory).journal().state.ticket
     ]
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        list(pool.map(Job.pause if kind == "pause" else Job.cancel, queued))
+        list(pool.map(stop, queued))
 
 
 def trial_jobs(sweep: JobDirectory) -> list[Job]:

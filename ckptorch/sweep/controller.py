@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+from ckptorch.api.job import Job, park
 from ckptorch.api.output import last_lines
 from ckptorch.api.queues import Queues
 from ckptorch.api.status import statuses
@@ -74,12 +75,12 @@ class Controller:
                 stop = self._steer_until_stopped()
         except (CkptorchError, OSError):
             self._lease.check()
-            stop_trials(self._job, "pause")
+            stop_trials(self._job, park)
             raise
         if not stop:
             return self._outcome()
         if stop == "descheduled":
-            stop_trials(self._job, "cancel")
+            stop_trials(self._job, Job.cancel)
         used_s, requeues = time.monotonic() - self._lookout.began, self._allocation is not None
         return lifecycle.after_stop(
             self._journal.state, self._job.spec, stop, used_s=used_s, can_requeue=requeues

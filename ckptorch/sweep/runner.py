@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 
-from ckptorch.api.job import Job, retire
+from ckptorch.api.job import Job, park, retire
 from ckptorch.api.status import ACTIVE, Status
 from ckptorch.errors import OwnedError, SchedulerError
 from ckptorch.record.journal import log
@@ -87,7 +87,7 @@ class Runner:
         if trial.dismissal:
             self._retire()
         elif not trial.wants_to_run and not trial.is_parked:
-            self._send(Job(self.path).pause)
+            self._send(lambda: park(Job(self.path)))
         elif trial.wants_to_run and trial.is_parked and self._fruitless_starts > retries:
             reason = f"It stopped again and again. {status.reason}"
             self._board.record([Closed(trial.id, "failed", reason, None, status.restores)])

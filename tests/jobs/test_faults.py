@@ -35,7 +35,7 @@ def wrap_criu(user, lines):
     (user.root / "bin").mkdir()
     wrapper = user.root / "bin/criu"
     wrapper.write_text(
-        f'#!/bin/sh\ncd {user.root}\nif [ -e armed ]; then {lines}\nfi\n'
+        f"#!/bin/sh\ncd {user.root}\nif [ -e armed ]; then {lines}\nfi\n"
         f'cd "$OLDPWD"\nexec {real} "$@"\n'
     )
     wrapper.chmod(0o755)
@@ -106,7 +106,33 @@ def test_failed_save_leaves_the_job_running(user, counter):
     armed.touch()
     assert "no luck" in user("checkpoint", "job", status=70).stderr
     assert "may not survive" in wait_for(lambda: user.status()["warnings"])[0]
+    refusal = user("pause", "job", status=70).stderr
+    assert "runs on" in refusal and "no luck" in refusal
     assert counter.finish()["restores"] == 0
+
+
+def test_a_sweep_stops_its_trials_even_if_they_cannot_be_saved(user, counter):
+    armed = wrap_criu(user, '[ "$1" = dump ] && exit 1')
+    job = {"command": counter.COMMAND, "scheduler": "local", "engine": "criu"}
+    sweep = {"job": job, "space": {"x": {"grid": [1]}}, "metric": {"name": "count"}}
+    (user.dir / "job.yaml").write_text(json.dumps(sweep))
+    user("sweep", "job.yaml")
+    user.wait_for_output("count 1", "job-000")
+    armed.touch()
+    user("pause", "job")
+    assert "last checkpoint failed" in user.status("job-000")["reason"]
+
+
+def test_a_copied_job_leaves_the_originals_checkpoints_alone(user, counter):
+    counter.submit(checkpoint={"dir": user.root / "store"})
+    user("pause", "job")
+    copy = shutil.copytree(user.dir, user.root / "copy")
+    for command in (["resume", "job"], ["submit", "job.yaml"], ["run", "job.yaml"]):
+        assert "is a copy of" in user(*command, cwd=copy, status=2).stderr
+    user("rm", "job", cwd=copy)
+    assert not (copy / ".ckptorch/job").exists()
+    user("resume", "job")
+    assert counter.finish()["restores"] == 1
 
 
 def test_allocations_that_save_nothing_end_with_a_reason(user, counter):
@@ -262,10 +288,8 @@ def test_full_disk_under_the_jobs_directory_is_recorded(user, counter, small_dis
     counter.submit()
     counter.save_at(2)
     fill(small_disk)
-    user("pause", "job", status=None)
-    status = json.loads(user("status", "job", "--json").stdout)
-    assert status["state"] == "paused"
-    assert "disk or quota is full" in status["reason"]
+    assert "disk or quota is full" in user("pause", "job", status=70).stderr
+    assert json.loads(user("cancel", "job", "--json").stdout)["state"] == "cancelled"
     (small_disk / "filler").unlink()
     user("resume", "job")
     counter.finish()
