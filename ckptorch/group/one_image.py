@@ -52,10 +52,13 @@ class Group:
 
     def check_cut(self) -> None:
         """The job must be frozen."""
-        for member in self._members:
-            pid, status = self._read(member, "pid"), self._read(member, "exit")
-            if status or (status is None and pid and not self._is_alive(pid)):
-                raise EngineError(f"worker {member} had ended when the group was frozen")
+        # All are named: the one that died first often takes others with it.
+        if ended := [f"worker {member}" for member in self._members if self._has_failed(member)]:
+            raise EngineError(f"{' and '.join(ended)} had ended when the group was frozen")
+
+    def _has_failed(self, member: str) -> bool:
+        pid, status = self._read(member, "pid"), self._read(member, "exit")
+        return bool(status or (status is None and pid and not self._is_alive(pid)))
 
     def _line(self, member: str) -> str:
         job, notes = self._job, self._scratch.inside.members

@@ -30,7 +30,8 @@ if "RANK" in os.environ:
 else:
     server = socket.create_server(address)
     ranks = [server.accept()[0].makefile("rw", buffering=1) for _ in range(size)]
-    for _ in range(steps):
+    for step in range(steps):
+        wait_for_step(step)  # Until then it does not notice that a rank has died.
         total = sum(int(rank.readline()) for rank in ranks)
         for rank in ranks:
             print(total, file=rank, flush=True)

@@ -262,6 +262,8 @@ def test_the_xgboost_example(request, scheduler):
 def test_a_reordered_grid_is_another_sweep(user, sweeper):
     space = {"x": {"grid": [1, 2]}, "y": {"grid": [3, 4]}}
     user("sweep", sweeper.write([], pause_s=60, space=space))
+    # Until it has begun, a sweep may still change.
+    user.until(lambda: user.status()["trials"], "a trial")
     user("cancel", "job")
     reordered = sweeper.write([], pause_s=60, space=dict(reversed(space.items())))
     assert "another sweep" in user("sweep", reordered, status=2).stderr
