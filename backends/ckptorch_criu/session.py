@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import time
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,7 @@ from ckptorch.errors import EngineError
 from ckptorch.processes import describe_status, log_tail, wait_until
 from ckptorch.runtime.tools import FifoDrain, serving
 from ckptorch_criu import shm, streamer
+from ckptorch_criu.install import installed_criu
 
 _OPTIONS = (
     "--no-default-config",
@@ -92,7 +94,7 @@ class CriuSession:
             drain.watch(fifo, fifo.name)
         end = time.monotonic() + timeout
         try:
-            self._run("dump", f"--tree={self._root}", "--leave-running")
+            self._run("dump", f"--tree={self._root}", "--leave-running", *self._network_lock())
             while not self._is_frozen():
                 if time.monotonic() > end:
                     raise EngineError(f"criu dump hung for {timeout:.0f} s")
@@ -127,6 +129,20 @@ class CriuSession:
             shm.collect_hidden_files(self._container.root / "dev/shm")
             self._collected = time.monotonic()
         return self._stage.exit_status()
+
+    def _network_lock(self) -> list[str]:
+        """How CRIU holds a group's packets back during a dump.
+
+        Its default runs iptables, which is rarely on a user's PATH. But a site's build may lack
+        nftables, and `criu check` cannot tell without root.
+        """
+        stage = self._stage
+        if not stage.spec.workers or stage.spec.workers.recovery != "group":
+            return []
+        is_sites = stage.installation.path != str(installed_criu())
+        if is_sites and shutil.which("iptables", path=stage.env.get("PATH", "")):
+            return []
+        return ["--network-lock=nftables"]
 
     def _run(self, action: str, *options: str) -> None:
         self._action, workers = action, self._stage.spec.workers
