@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -49,7 +49,7 @@ def encode(record: msgspec.Struct, version: int) -> bytes:
 def decode(data: bytes, kind: type[T], version: int, source: object) -> T:
     """Read what `encode` wrote, in format `version` or an earlier one."""
     try:
-        fields = json.loads(data)
+        fields = _parse(data)
         if fields["format"] > version:
             raise FormatError(
                 f"{source} was written by a later version of ckptorch. Upgrade ckptorch to open it."
@@ -58,3 +58,10 @@ def decode(data: bytes, kind: type[T], version: int, source: object) -> T:
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         raise DamagedError(f"{source} is damaged: {error}") from error
     return record
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)  # Faster, which `status` of many jobs needs.
+    except msgspec.DecodeError:
+        return json.loads(data)  # It alone reads NaN, and names that are not valid UTF-8.
