@@ -1,4 +1,4 @@
-"""An append-only file of records, one a line, that a crash or a flipped bit cannot spoil."""
+"""An append-only file of records, one a line. Damage spoils only the lines that it hits."""
 
 import os
 import zlib
@@ -40,9 +40,12 @@ class RecordLog(Generic[R]):
         self.offset += sum(map(len, lines)) + len(lines)
         return records
 
-    def append(self, *records: R) -> None:
+    def append(self, *records: R, twice: bool = False) -> None:
+        """`twice` is for records that may be read twice, and must outlive a damaged line."""
         bodies = [durable.encode(record, self._version) for record in records]
         lines = b"".join(b"%08x %s\n" % (zlib.crc32(body), body) for body in bodies)
+        if twice:
+            lines += b"\n" + lines  # An empty line, so that no one flipped bit joins the copies.
         with open(self.path, "a+b", opener=durable.open_private) as file:
             size = file.tell()
             if size and os.pread(file.fileno(), 1, size - 1) != b"\n":

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from ckptorch.files.entry import Entry
@@ -90,8 +91,7 @@ class FileKeeper:
         """
         in_force = {*globs, *self._ledger.globs.intersection(self._globs)}
         self._tracker.note_created(self._matching(in_force))
-        # The job will not announce these again, even if their lines in the ledger are lost.
-        self._tracker.note_unknown(path for path in files if not self._is_private(path))
+        self._relist(files)
         origins = self._tracker.origins()
         wanted = origins | {path: was for path, was in files.items() if self._is_ours(path)}
         if undisturbed:
@@ -104,6 +104,16 @@ class FileKeeper:
         self._ledger.add_globs(self._globs)
         self.remember(files)
         return aside if rollback.displaced else None
+
+    def _relist(self, files: Files) -> None:
+        """The job will not announce these again, even if their lines in the ledger are lost."""
+        announced = filter(self._tracker.covers, filterfalse(self._is_private, files))
+        if lost := [path for path in announced if path not in self._ledger.origins]:
+            self._tracker.note_unknown(lost)
+            self._warn(
+                f"{self._ledger.path} has lost lines, so files that the job first changed after "
+                "this checkpoint may not be rolled back. Look for repeats in its newest outputs."
+            )
 
     def _matching(self, globs: Iterable[str]) -> list[str]:
         return self._tracker.matching(globs, self._private)

@@ -1,6 +1,7 @@
 """Every path that the job ever changed, with what was there before its first change.
 
 A checkpoint says nothing of paths that the job reached later, so a rollback takes them from here.
+As nothing else knows them, each record is written twice.
 """
 
 import os
@@ -30,6 +31,7 @@ class _Origin(Struct, frozen=True, omit_defaults=True):
 class Ledger:
     def __init__(self, directory: Path) -> None:
         self._log: RecordLog[_Origin] = RecordLog(directory / "files.log", _Origin, FORMAT)
+        self.path = self._log.path
         self._data = directory / "originals.bin"
         records = self._log.read_new()
         self.origins = {each.path: each.entry for each in records if not each.is_glob}
@@ -37,18 +39,18 @@ class Ledger:
         """All that these once matched was entered, so any further match has been created since."""
 
     def copy_to(self, directory: Path) -> None:
-        for path in (self._log.path, self._data):
+        for path in (self.path, self._data):
             if path.exists():
                 shutil.copy(path, directory)
 
     def add(self, origins: Mapping[str, Entry | None]) -> None:
         if origins:
-            self._log.append(*(_Origin(path, entry) for path, entry in origins.items()))
+            self._log.append(*(_Origin(path, entry) for path, entry in origins.items()), twice=True)
             self.origins.update(origins)
 
     def add_globs(self, globs: Iterable[str]) -> None:
         if new := set(globs) - self.globs:
-            self._log.append(*(_Origin(pattern, None, is_glob=True) for pattern in new))
+            self._log.append(*(_Origin(pattern, None, is_glob=True) for pattern in new), twice=True)
             self.globs |= new
 
     def keep_contents(self, path: str, entry: Entry) -> Entry:

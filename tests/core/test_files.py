@@ -162,6 +162,21 @@ def test_file_whose_line_in_the_ledger_is_lost_goes_on_being_saved(folder):
     (folder.job / "files.log").write_bytes(b"damaged\n")
     folder.go_back(files)
     assert folder.save().keys() == files.keys()
+    (warning,) = folder.warnings
+    assert "files.log" in warning
+
+
+def test_no_flipped_bit_in_the_ledger_leaves_a_later_file_behind(folder):
+    files = folder.save()
+    folder.run("echo 1 > later")
+    ledger = folder.job / "files.log"
+    whole = ledger.read_bytes()
+    for place in range(len(whole)):
+        (folder.work / "later").touch()
+        ledger.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        folder.go_back(files)
+        assert not (folder.work / "later").exists(), place
+    assert not folder.warnings
 
 
 @pytest.mark.parametrize("keeps_library", [True, False])
