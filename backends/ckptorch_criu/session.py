@@ -1,7 +1,6 @@
 """Drives `criu dump` and `criu restore` inside a job's container."""
 
 import os
-import re
 import shlex
 import shutil
 import time
@@ -16,6 +15,7 @@ from ckptorch.processes import describe_status, log_tail, wait_until
 from ckptorch.runtime.tools import FifoDrain, serving
 from ckptorch_criu import shm, streamer
 from ckptorch_criu.install import installed_criu
+from ckptorch_criu.log import errors_in
 
 _OPTIONS = (
     "--no-default-config",
@@ -175,9 +175,7 @@ class CriuSession:
         return False
 
     def _failure(self) -> EngineError:
-        text = self._log.read_text(errors="replace")
-        errors = dict.fromkeys(re.findall(r"Error \(\S+\): (.*)", text))
-        details = " | ".join(list(errors)[-5:]) or log_tail(self._log)
+        details = errors_in(self._log.read_text(errors="replace")) or log_tail(self._log)
         status = self._container.poll(self._criu)
         outcome = "hung" if status is None else describe_status(status)
         return EngineError(f"criu {self._action} {outcome}: {details}")
