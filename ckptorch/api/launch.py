@@ -191,7 +191,7 @@ def _check_is_same_job(job: JobDirectory, spec: JobSpec) -> bool:
     if state.has_saved_work:
         changes |= {
             "env": old.env != spec.env,
-            "engine": spec.engine not in ("auto", state.engine),
+            "engine": spec.engine not in ("auto", state.engine or old.engine),
             "checkpoint.dir": old.checkpoint.dir != spec.checkpoint.dir,
             "checkpoint.scratch": old.checkpoint.scratch != spec.checkpoint.scratch,
         }

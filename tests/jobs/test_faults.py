@@ -191,6 +191,17 @@ def test_torn_journal_line_loses_no_checkpoint(user, counter):
     assert len(user.events("started")) == 1
 
 
+def test_job_whose_journal_has_lost_its_start_can_be_submitted_again(user, counter):
+    counter.submit()
+    counter.save_at(2)
+    user.lose_node()
+    journal = user.job_dir() / "journal.log"
+    journal.write_bytes(journal.read_bytes().replace(b'"started"', b'"starteD"'))
+    (user.job_dir() / "journal.digest").unlink(missing_ok=True)
+    user("submit", "job.yaml")
+    assert counter.finish()["restores"] == 1
+
+
 def test_second_owner_is_refused_by_name(user, counter):
     counter.submit()
     owner = lease.current_owner(user.job_dir()).process
