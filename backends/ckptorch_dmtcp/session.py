@@ -23,6 +23,8 @@ _PLUGINS = [
 _STREAM = Path(__file__).with_name("libstream.so")
 
 _LONGEST_SETTLING_S = 10.0
+_COUNT_EVERY_S = 1.0
+_KILLED = "one of the job's processes was killed during a checkpoint"
 _SETTINGS = {
     "DMTCP_GZIP": "0",
     "DMTCP_QUIET": "2",
@@ -43,6 +45,8 @@ class DmtcpSession:
         ]
         self._turnstile = Turnstile(stage)
         self._broken: str | None = None
+        self._saving = 0
+        """How many processes the latest checkpoint began with."""
 
     def start(self) -> None:
         stage = self._stage
@@ -78,8 +82,10 @@ class DmtcpSession:
         for fifo in frozen:
             fifo.unlink()
         # Until it has heard from every process, the coordinator turns a fork away, fatally.
-        if frozen:
-            wait_until(self._coordinator.running_processes, _LONGEST_SETTLING_S)
+        hangs = frozen and not wait_until(self._coordinator.running_processes, _LONGEST_SETTLING_S)
+        # From one that was killed it never hears, and the others stay frozen for ever.
+        if hangs and self._living_processes() < self._saving:
+            self._broken = self._broken or _KILLED
         self._turnstile.open()
 
     def poll(self) -> int | None:
@@ -124,11 +130,13 @@ class DmtcpSession:
 
         def is_requested() -> bool:
             self._check_job()
-            return (
-                self._turnstile.is_clear()
-                and self._coordinator.running_processes() == self._living_processes()
-                and self._coordinator.request_checkpoint()
-            )
+            if not self._turnstile.is_clear():
+                return False
+            known = self._coordinator.running_processes()
+            if known == self._living_processes() and self._coordinator.request_checkpoint():
+                self._saving = known
+                return True
+            return False
 
         if not wait_until(is_requested, timeout):
             raise EngineError(
@@ -138,12 +146,16 @@ class DmtcpSession:
 
     def _drain_images(self, image: ImageWriter, end: float) -> int:
         """See stream.c: each process writes into a FIFO, and renames it once all have written."""
-        drain, seen = FifoDrain(image), set[str]()
+        drain, seen, counted = FifoDrain(image), set[str](), time.monotonic()
         try:
             while not seen or not all((self._stage.image / name).exists() for name in seen):
                 self._check_job()
                 if time.monotonic() > end:
                     raise EngineError("dmtcp hung, as it does if a program uses SIGUSR2")
+                if time.monotonic() - counted > _COUNT_EVERY_S:
+                    counted = time.monotonic()
+                    if self._living_processes() < len(seen):
+                        raise EngineError(_KILLED)
                 for fifo in self._stage.image.glob("*.dmtcp.temp"):
                     if fifo.stem not in seen:
                         seen.add(fifo.stem)
