@@ -54,6 +54,7 @@ class CriuSession:
         self._go = stage.workspace / "go"
         self._root = self._criu = 0
         self._collected = 0.0
+        self._broken: str | None = None
         os.mkfifo(self._go, 0o600)
         paths = {"go": shlex.quote(str(self._go)), "frozen": shlex.quote(str(self._frozen))}
         self._script.write_text(_ACTION_SCRIPT.format(**paths))
@@ -125,6 +126,8 @@ class CriuSession:
             raise self._failure()
 
     def poll(self) -> int | None:
+        if self._broken:
+            raise EngineError(self._broken)
         if time.monotonic() - self._collected > _COLLECT_EVERY_S:
             shm.collect_hidden_files(self._container.root / "dev/shm")
             self._collected = time.monotonic()
@@ -178,6 +181,9 @@ class CriuSession:
         details = errors_in(self._log.read_text(errors="replace")) or log_tail(self._log)
         status = self._container.poll(self._criu)
         outcome = "hung" if status is None else describe_status(status)
+        if self._action == "dump" and status is not None and status < 0:
+            # It runs its own code inside the job's processes, and had no chance to undo that.
+            self._broken = f"criu dump {outcome}, which may have damaged the job"
         return EngineError(f"criu {self._action} {outcome}: {details}")
 
     def _locks_in_the_way(self) -> str:

@@ -111,6 +111,16 @@ def test_failed_save_leaves_the_job_running(user, counter):
     assert counter.finish()["restores"] == 0
 
 
+def test_job_is_not_saved_again_after_its_dump_was_killed(user, counter):
+    armed = wrap_criu(user, '[ "$1" = dump ] && rm armed && kill -9 $$')
+    counter.submit()
+    counter.save_at(2)
+    armed.touch()
+    user("checkpoint", "job", status=None)
+    counter.finish()
+    assert [event["number"] for event in user.events("restored")] == [1]
+
+
 def test_a_sweep_stops_its_trials_even_if_they_cannot_be_saved(user, counter):
     armed = wrap_criu(user, '[ "$1" = dump ] && exit 1')
     job = {"command": counter.COMMAND, "scheduler": "local", "engine": "criu"}
