@@ -49,7 +49,9 @@ def test_an_administrators_requeue_and_a_failed_node(make_slurm_cluster, make_sl
     # On a node that fails, nothing is left to report the job's end.
     next(up for p in user.processes() for up in p.parents() if up.name() == "slurmstepd").kill()
     user.lose_node()
-    cluster.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+    # Drained too, because a last reply that the controller handles late puts it back in service.
+    for state in ("DRAIN", "DOWN"):
+        cluster.run("scontrol", "update", f"NodeName={node}", f"State={state}", "Reason=test")
     user.wait_for_events("restored")
     assert user.field("NodeList") != node
     user.finish()
