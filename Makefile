@@ -1,4 +1,4 @@
-# Every target installs what it needs first. See docs/development.md.
+# Every target installs what it needs first. See docs/internals/development.md.
 .PHONY: help setup demo test test-slow test-heavy test-container test-all lint
 
 # Tests mostly wait, so more of them run at once than there are cores.

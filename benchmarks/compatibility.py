@@ -1,4 +1,7 @@
-"""Runs `ckptorch check` on many kinds of program, and prints the table of docs/compatibility.md."""
+"""Runs `ckptorch check` on many kinds of program.
+
+It prints the table of docs/getting-started/compatibility.md.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""What a checkpoint costs under ckptorch, beside the same engine raw. See docs/performance.md."""
+"""What a checkpoint costs under ckptorch, beside the same engine raw.
+
+See docs/reference/performance.md.
+"""
 
 import argparse
 import statistics

@@ -1,6 +1,6 @@
 """Carry an unmodified program across the walltime limits of a shared cluster.
 
-The names in `__all__` are the whole public API. See docs/python-api.md.
+The names in `__all__` are the whole public API. See docs/reference/python-api.md.
 """
 
 from importlib import import_module

@@ -15,7 +15,7 @@ from ckptorch.spec.sweep_file import load_sweep
 from ckptorch.spec.sweep_keys import OWN_KEYS
 from support.needs import CHECKOUT
 
-PAGES = {path.name: path for path in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"))}
+PAGES = {path.name: path for path in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/**/*.md"))}
 
 
 def blocks(language, *pages):
@@ -69,7 +69,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [title.lower().replace(" ", "-") for title in titles]
-    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text()
+    link = f"({PAGES[page].relative_to(CHECKOUT)})"
+    assert page == "README.md" or link in PAGES["README.md"].read_text()
 
 
 def test_nothing_public_is_left_out():

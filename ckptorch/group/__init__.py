@@ -1,4 +1,4 @@
-"""Jobs with several workers. docs/workers.md says which of three ways carries which job.
+"""Jobs with several workers. docs/how-to/workers.md says which of three ways carries which job.
 
 one_image    a group under an engine that images processes: one job, saved as one cut
 independent  each worker is a job of its own, and recovers alone

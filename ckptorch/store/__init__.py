@@ -1,4 +1,4 @@
-"""The content-addressed store that holds a job's checkpoints. See docs/store.md for its format."""
+"""The content-addressed store of a job's checkpoints. docs/internals/store.md has its format."""
 
 from ckptorch.store.blob import Blob
 from ckptorch.store.store import Store

@@ -15,7 +15,7 @@ import yaml
 from ckptorch.spec.keys import JOB_KEYS
 from ckptorch.spec.schema import json_schema
 
-MANUAL = (Path(__file__).parents[2] / "docs/job-file.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs/reference/job-file.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
 KEY_TABLE = MANUAL.partition("## Keys")[2].partition("\n## ")[0]
 DEFAULTS = dict(re.findall(r"^\| `([\w.]+)` \|(.*?)\|", KEY_TABLE, re.MULTILINE))

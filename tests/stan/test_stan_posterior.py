@@ -1,7 +1,7 @@
 """A fit that is stopped again and again is as good as one that is not.
 
 The seed is fixed and every stop falls on a known row, so one build of CmdStan always gives the same
-draws. Another build draws others, as another seed would: docs/stan.md has the margins.
+draws. Another build draws others, as another seed would: docs/how-to/stan.md has the margins.
 """
 
 import math
