@@ -3,7 +3,7 @@ import os
 import pytest
 
 pytest_plugins = [
-    f"support.{name}" for name in ("needs", "clusters", "cmdstan", "jobs", "slurm_jobs")
+    f"support.{name}" for name in ("needs", "clusters", "cmdstan", "jobs", "release", "slurm_jobs")
 ]
 
 

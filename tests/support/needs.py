@@ -5,6 +5,7 @@ The test fails instead if CKPTORCH_REQUIRE, a list with commas, names what is mi
 
 import os
 import shutil
+import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from ckptorch_criu.install import installed_criu
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CMDSTAN_PREFIX = CHECKOUT / ".tools" / "cmdstan"
+RELEASE = "cfd4361c758d4856dc065f54da9c4f2ce29d64fa"
+# Git refuses to read a checkout that belongs to another user unless it is told to trust it.
+GIT = ("git", "-c", f"safe.directory={CHECKOUT}", "-C", str(CHECKOUT))
 
 
 def find_program(name):
@@ -23,6 +27,11 @@ def find_program(name):
 
 def _programs(*names):
     return all(map(find_program, names))
+
+
+def _history_has(commit):
+    query = [*GIT, "cat-file", "-e", commit]
+    return _programs("git") and subprocess.run(query, capture_output=True).returncode == 0
 
 
 # For each name: whether it is here, and how to get it. Tests change HOME and PATH, so look once.
@@ -39,6 +48,10 @@ _NEEDS = {
     "optuna": (find_spec("optuna"), "run `make setup`"),
     "pyslurm": (find_spec("pyslurm"), "install the pyslurm that matches your SLURM"),
     "r": (_programs("Rscript"), "run `make setup`"),
+    "release": (
+        _history_has(RELEASE),
+        f"use a full git clone, in which this user can read commit {RELEASE[:7]}",
+    ),
     "slurm": (_programs("slurmctld", "slurmd", "sbatch", "munged"), "run `make setup`"),
     "torch": (find_spec("torch"), "run `make setup`"),
     "xgboost": (find_spec("xgboost"), "run `make setup`"),
