@@ -7,6 +7,8 @@ the protocols that those speak.
 import json
 import os
 import shlex
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -143,6 +145,23 @@ def test_a_job_lost_before_its_first_checkpoint_starts_on_clean_files(user, envi
 
     user("resume", "job")
     assert scribbler.finish()["restores"] == 0
+
+
+def test_a_process_pool_keeps_its_semaphores_and_shared_memory(early_user, environment, engine):
+    user = early_user
+    command = [sys.executable, str(Path(__file__).with_name("pool.py")), str(STEPS)]
+    user.allow(2)
+    user.submit(command, engine=engine, checkpoint=ON_REQUEST)
+    user.wait_for_output("step 1")
+    user("pause", "job")
+    upgrade(user, environment)
+
+    resume(user)
+    user.allow(3)
+    user.wait_for_output("step 2")
+    user.cycle()
+    assert finish(user, environment)["restores"] == 2
+    assert user.stdout() == run(*command, cwd=user.dir)
 
 
 def stop(user, how, advance):
