@@ -241,8 +241,9 @@ def test_independent_workers_go_on_from_their_own_checkpoints(early_user, enviro
         assert contents(user.dir / str(rank)) == contents(user.dir / "uninterrupted")
 
 
-# The trial with x=4 does not wait for the gate.
+# The trial with x=4 does not wait for the gate. The one with x=9 also waits for the file `late`.
 TRIAL = f"""
+until [ {{x}} != 9 ] || [ -e late ]; do sleep 0.1; done
 for step in $(seq {STEPS}); do
   until [ {{x}} = 4 ] || [ "$(cat gate)" -ge $step ]; do sleep 0.1; done
   echo "step=$step loss={{x}}" | tee -a trial-{{x}}
@@ -250,18 +251,27 @@ done
 """
 
 
-@pytest.mark.needs("criu")
-@pytest.mark.parametrize("how", ["paused", "lost"])
-def test_a_sweep_keeps_its_finished_running_and_waiting_trials(early_user, environment, how):
-    user, values, running = early_user, [4, 1, 3, 2], ["job-001", "job-002"]
+def write_sweep(user, values, **keys):
     checkpoint = ON_REQUEST | {"rehearse": "never"}
     sweep = {
         "job": {"command": TRIAL, "engine": "criu", "scheduler": "local", "checkpoint": checkpoint},
         "space": {"x": {"grid": values}},
         "metric": {"name": "loss", "step": "step"},
-        "parallel": 2,
+        **keys,
     }
     (user.dir / "job.yaml").write_text(json.dumps(sweep))
+
+
+def assert_output_is_whole(user, trial, x):
+    expected = "".join(f"step={step} loss={x}\n" for step in range(1, STEPS + 1))
+    assert user.stdout(trial) == (user.dir / f"trial-{x}").read_text() == expected
+
+
+@pytest.mark.needs("criu")
+@pytest.mark.parametrize("how", ["paused", "lost"])
+def test_a_sweep_keeps_its_finished_running_and_waiting_trials(early_user, environment, how):
+    user, values, running = early_user, [4, 1, 3, 2], ["job-001", "job-002"]
+    write_sweep(user, values, parallel=2)
 
     def advance(step):
         user.allow(step)
@@ -292,5 +302,26 @@ def test_a_sweep_keeps_its_finished_running_and_waiting_trials(early_user, envir
     versions = [environment.versions_run(user.job_dir(each["id"])) for each in trials]
     assert versions == [["release"], ["release", "today"], ["release", "today"], ["today"]]
     for trial, x in zip(trials, values, strict=True):
-        expected = "".join(f"step={step} loss={x}\n" for step in range(1, STEPS + 1))
-        assert user.stdout(trial["id"]) == (user.dir / f"trial-{x}").read_text() == expected
+        assert_output_is_whole(user, trial["id"], x)
+
+
+@pytest.mark.needs("criu")
+def test_a_sweep_promotes_a_trial_that_the_release_left_at_a_rung(early_user, environment):
+    user, asha = early_user, {"name": "asha", "min_steps": 2, "max_steps": STEPS, "eta": 3}
+    write_sweep(user, [1, 3, 9], parallel=1, policy=asha)
+
+    def states():
+        return [each["state"] for each in user.status()["trials"]]
+
+    user.allow(2)
+    user("sweep", "job.yaml")
+    user.until(lambda: states() == ["paused", "stopped", "running"], "the third trial")
+    user("pause", "job")
+    upgrade(user, environment)
+
+    (user.dir / "late").touch()
+    resume(user, "job-000")
+    assert finish(user, environment)["best"]["id"] == "job-000"
+    assert states() == ["completed", "stopped", "stopped"]
+    assert environment.versions_run(user.job_dir("job-000")) == ["release", "today"]
+    assert_output_is_whole(user, "job-000", 1)

@@ -16,6 +16,8 @@ from ckptorch_criu.install import installed_criu
 CHECKOUT = Path(__file__).resolve().parents[2]
 CMDSTAN_PREFIX = CHECKOUT / ".tools" / "cmdstan"
 RELEASE = "cfd4361c758d4856dc065f54da9c4f2ce29d64fa"
+# scripts/setup exports the release, for a test user who cannot read the git history.
+RELEASE_ARCHIVE = CHECKOUT / ".tools" / f"release-{RELEASE[:7]}.tar"
 # Git refuses to read a checkout that belongs to another user unless it is told to trust it.
 GIT = ("git", "-c", f"safe.directory={CHECKOUT}", "-C", str(CHECKOUT))
 
@@ -49,8 +51,8 @@ _NEEDS = {
     "pyslurm": (find_spec("pyslurm"), "install the pyslurm that matches your SLURM"),
     "r": (_programs("Rscript"), "run `make setup`"),
     "release": (
-        _history_has(RELEASE),
-        f"use a full git clone, in which this user can read commit {RELEASE[:7]}",
+        RELEASE_ARCHIVE.exists() or _history_has(RELEASE),
+        f"run `make setup` in a full git clone, which has the commit {RELEASE[:7]}",
     ),
     "slurm": (_programs("slurmctld", "slurmd", "sbatch", "munged"), "run `make setup`"),
     "torch": (find_spec("torch"), "run `make setup`"),

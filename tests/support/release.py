@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from support.jobs import CKPTORCH
-from support.needs import CHECKOUT, GIT, RELEASE, require
+from support.needs import CHECKOUT, GIT, RELEASE, RELEASE_ARCHIVE, require
 
 _CACHE = Path.home() / ".cache" / "ckptorch-tests"
 _LIBRARIES = sysconfig.get_path("purelib")
@@ -41,7 +41,10 @@ def _build(target):
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         archive, source, built = (Path(folder, name) for name in ("source.tar", "source", "built"))
         source.mkdir()
-        run(*GIT, "archive", f"--output={archive}", RELEASE)
+        if RELEASE_ARCHIVE.exists():
+            archive = RELEASE_ARCHIVE
+        else:
+            run(*GIT, "archive", f"--output={archive}", RELEASE)
         run("tar", "-xf", archive, "-C", source)
         offline = ("--no-deps", "--no-index", "--no-build-isolation")
         run(sys.executable, "-m", "pip", "install", *offline, "--target", built, source)
