@@ -35,7 +35,7 @@ def test_every_job_and_sweep_file_loads(tmp_path):
 
 
 def test_every_command_line_parses():
-    lines = re.findall(r"^ckptorch .*", "".join(blocks("sh")), re.MULTILINE)
+    lines = re.findall(r"^ckptorch [^|\n]*", "".join(blocks("sh")), re.MULTILINE)
     assert len(lines) > 10
     for line in lines:
         name, *arguments = shlex.split(line, comments=True)[1:]
@@ -47,7 +47,8 @@ def test_every_command_line_parses():
 def test_the_readmes_demo_is_requeued_and_ends_as_a_plain_run(user):
     (user.dir / "examples").symlink_to(CHECKOUT / "examples")
     env = user.env | {"CKPTORCH_HOME": str(user.dir / ".ckptorch")}
-    script = f"ckptorch setup >&2\n{blocks('sh', 'README.md')[1]}"
+    (demo,) = (block for block in blocks("sh", "README.md") if "examples/demo" in block)
+    script = f"ckptorch setup >&2\n{demo}"
     plain = [sys.executable, "examples/demo/primes.py", "24"]
     with subprocess.Popen(plain, cwd=user.dir, stdout=subprocess.PIPE) as expected:
         printed = subprocess.check_output(["sh", "-ec", script], cwd=user.dir, env=env)
