@@ -28,12 +28,13 @@ test-heavy: setup ## long runs of real workloads
 	$(PYTEST) -m heavy $(ARGS)
 
 test-container: ## the scheduler tests, on Debian trixie's SLURM and HTCondor
-	$(RUN) scripts/container test -n $(JOBS) $(or $(ARGS),tests/schedulers)
+	$(RUN) PYTEST_ADDOPTS="-n $(JOBS)" scripts/container test $(ARGS)
 
 test-all: test test-slow test-heavy test-container ## every test
 
-lint: ## ruff and mypy
+lint: ## ruff, mypy and the layering of imports
 	$(RUN) scripts/setup workloads
 	$(RUN) .venv/bin/ruff check
 	$(RUN) .venv/bin/ruff format --check
 	$(RUN) .venv/bin/mypy --strict
+	$(RUN) .venv/bin/lint-imports --no-cache

@@ -20,7 +20,7 @@ from faults import FAULTS, FULL_DISK, FULL_STORE
 from rig import ENGINES, Failure, WrongOutput
 from victim import Victim
 
-from ckptorch.files.paths import remove_tree
+from ckptorch.base.paths import remove_tree
 from ckptorch.record import events as e
 from ckptorch.sandbox import linux
 

@@ -20,7 +20,7 @@ from rig import ENGINES, PROGRAMS
 from savers import Ckptorch, RawCriu, RawDmtcp, Saver, until
 
 from ckptorch import Job
-from ckptorch.files.paths import remove_tree
+from ckptorch.base.paths import remove_tree
 from ckptorch.record.journal import Journal
 from ckptorch.report.history import History
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 from victim import Victim
 
-from ckptorch import durable
-from ckptorch.processes import Identity, wait_until
+from ckptorch.base import durable
+from ckptorch.base.processes import Identity, wait_until
 from ckptorch.record import events as e
 from ckptorch.record import lease
 

@@ -11,7 +11,7 @@ import psutil
 from rig import PROGRAMS, User
 
 from ckptorch import Job
-from ckptorch.processes import wait_until
+from ckptorch.base.processes import wait_until
 from ckptorch.record.lease import current_owner
 from ckptorch.sandbox.container import Container
 from ckptorch_criu.install import installed_criu

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from rig import ENGINES, Failure, Rig
 
+from ckptorch.base.paths import remove_tree
+from ckptorch.base.units import format_size
 from ckptorch.errors import DamagedError
-from ckptorch.files.paths import remove_tree
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.runtime.manifest import read_manifest
-from ckptorch.spec.units import format_size
 from ckptorch.store import Store
 
 # The program's own heap settles by about this much. A page leaked in each of 500 cycles is 2 MB.

@@ -14,7 +14,7 @@ import psutil
 from rig import Failure, Rig
 
 from ckptorch.api.job import Job
-from ckptorch.api.status import Status
+from ckptorch.control.status import Status
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.lease import current_owner

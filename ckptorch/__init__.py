@@ -33,27 +33,25 @@ __all__ = [
 
 # Every process of ckptorch imports this file, and few need these.
 _MODULES = {
-    "CheckpointInfo": "status",
-    "Job": "job",
-    "Status": "status",
-    "TrialStatus": "status",
-    "WorkerStatus": "status",
-    "submit": "sources",
-    "submit_array": "sources",
+    "CheckpointInfo": "control.status",
+    "Job": "api.job",
+    "Status": "control.status",
+    "TrialStatus": "control.status",
+    "WorkerStatus": "control.status",
+    "submit": "api.submit",
+    "submit_array": "api.submit",
 }
 
 if TYPE_CHECKING:
     from ckptorch.api.job import Job
-    from ckptorch.api.sources import submit, submit_array
-    from ckptorch.api.status import CheckpointInfo, Status
-    from ckptorch.group.status import WorkerStatus
-    from ckptorch.sweep.results import TrialStatus
+    from ckptorch.api.submit import submit, submit_array
+    from ckptorch.control.status import CheckpointInfo, Status, TrialStatus, WorkerStatus
 else:
 
     def __getattr__(name):
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"ckptorch.api.{_MODULES[name]}"), name)
+        return getattr(import_module(f"ckptorch.{_MODULES[name]}"), name)
 
     def __dir__():
         return __all__

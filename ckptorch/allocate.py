@@ -8,13 +8,14 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ckptorch import registry
+from ckptorch.api.launch import carrier_for
 from ckptorch.errors import EXIT_UNFINISHED, CkptorchError, SchedulerError
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal, log
 from ckptorch.record.lease import STALE_S
 from ckptorch.record.state import State
-from ckptorch.scheduler import ALIVE, Allocation, shown_id
+from ckptorch.sdk import registry
+from ckptorch.sdk.scheduler import ALIVE, Allocation, shown_id
 from ckptorch.supervisor.allocation import supervise
 
 
@@ -50,8 +51,19 @@ def main() -> None:
             return
         allocation = registry.scheduler(scheduler).enclosing_allocation(job.spec)
         # The previous allocation may still be packing up, or have died with its node.
-        state = supervise(job, job.spec.walltime_s, allocation, admit, lease_wait_s=1.5 * STALE_S)
+        state = supervise(
+            job,
+            job.spec.walltime_s,
+            allocation,
+            admit,
+            lease_wait_s=1.5 * STALE_S,
+            carrier=carrier_for(job.spec),
+        )
     except (CkptorchError, OSError) as error:
         log.error("%s", error)
         return
     sys.exit(EXIT_UNFINISHED if (state.phase, state.ticket) == ("queued", ticket) else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,8 @@ import os
 import pytest
 
 pytest_plugins = [
-    f"support.{name}" for name in ("needs", "clusters", "cmdstan", "jobs", "release", "slurm_jobs")
+    f"support.{name}"
+    for name in ("needs", "clusters", "cmdstan", "jobs", "counter", "release", "slurm_jobs")
 ]
 
 

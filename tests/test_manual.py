@@ -10,9 +10,9 @@ import pytest
 
 import ckptorch
 from ckptorch.cli import COMMANDS, cli
-from ckptorch.spec.load import load_job
-from ckptorch.spec.sweep_file import load_sweep
-from ckptorch.spec.sweep_keys import OWN_KEYS
+from ckptorch.jobfile.load import load_job
+from ckptorch.jobfile.sweep_file import load_sweep
+from ckptorch.jobfile.sweep_keys import OWN_KEYS
 from support.needs import CHECKOUT
 
 PAGES = {path.name: path for path in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/**/*.md"))}

@@ -4,9 +4,9 @@ import re
 import shutil
 from collections.abc import Callable, Mapping
 
-from ckptorch.engine import Installation, Objection, Session, Stage, Traits
 from ckptorch.runtime import gpu
-from ckptorch.runtime.tools import identify
+from ckptorch.sdk.engine import Installation, Objection, Session, Stage, Traits
+from ckptorch.sdk.engine_tools import identify
 from ckptorch.spec.model import JobSpec
 from ckptorch_criu.install import install_criu, installed_criu
 from ckptorch_criu.session import CriuSession

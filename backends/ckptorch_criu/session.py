@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from ckptorch import native
-from ckptorch.engine import ImageReader, ImageWriter, Stage
+from ckptorch.base.processes import describe_status, log_tail, wait_until
 from ckptorch.errors import EngineError
-from ckptorch.processes import describe_status, log_tail, wait_until
-from ckptorch.runtime.tools import FifoDrain, serving
+from ckptorch.sdk.engine import ImageReader, ImageWriter, Stage
+from ckptorch.sdk.engine_tools import FifoDrain, serving
 from ckptorch_criu import shm, streamer
 from ckptorch_criu.install import installed_criu
 from ckptorch_criu.log import errors_in

@@ -7,7 +7,7 @@ buffers of one field, behind their length.
 import socket
 import struct
 
-from ckptorch.engine import ImageReader
+from ckptorch.sdk.engine import ImageReader
 
 SOCKET = "streamer-serve.sock"
 

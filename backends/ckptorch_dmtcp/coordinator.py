@@ -6,9 +6,9 @@ import socket
 import subprocess
 from pathlib import Path
 
-from ckptorch.engine import Stage
+from ckptorch.base.processes import describe_status
 from ckptorch.errors import EngineError
-from ckptorch.processes import describe_status
+from ckptorch.sdk.engine import Stage
 
 _GUARD = Path(__file__).with_name("libguard.so")
 

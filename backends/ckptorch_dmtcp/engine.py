@@ -5,9 +5,9 @@ import pwd
 import shutil
 from collections.abc import Mapping
 
-from ckptorch.engine import Installation, Objection, Session, Stage, Trait, Traits
 from ckptorch.runtime import gpu
-from ckptorch.runtime.tools import identify
+from ckptorch.sdk.engine import Installation, Objection, Session, Stage, Trait, Traits
+from ckptorch.sdk.engine_tools import identify
 from ckptorch.spec.model import JobSpec
 from ckptorch_dmtcp.session import DmtcpSession
 

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from ckptorch.engine import ImageReader
-from ckptorch.runtime.tools import serving
+from ckptorch.sdk.engine import ImageReader
+from ckptorch.sdk.engine_tools import serving
 
 _GZIP = Path(__file__).with_name("gzip")
 _SOCKET = "images.sock"  # As in gzip.c.

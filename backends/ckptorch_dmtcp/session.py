@@ -8,10 +8,10 @@ from pathlib import Path
 import psutil
 
 from ckptorch import native
-from ckptorch.engine import ImageReader, ImageWriter, Stage
+from ckptorch.base.processes import describe_status, log_tail, wait_until
 from ckptorch.errors import EngineError
-from ckptorch.processes import describe_status, log_tail, wait_until
-from ckptorch.runtime.tools import FifoDrain
+from ckptorch.sdk.engine import ImageReader, ImageWriter, Stage
+from ckptorch.sdk.engine_tools import FifoDrain
 from ckptorch_dmtcp.coordinator import Coordinator, tool
 from ckptorch_dmtcp.feeder import feeding
 from ckptorch_dmtcp.turnstile import Turnstile

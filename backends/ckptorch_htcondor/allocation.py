@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ckptorch.errors import EXIT_UNFINISHED, SchedulerError
-from ckptorch.scheduler import Allocation, Outlook, Submission
+from ckptorch.sdk.scheduler import Allocation, Outlook, Submission
 from ckptorch_htcondor import terms
 from ckptorch_htcondor.chirp import Chirp
 

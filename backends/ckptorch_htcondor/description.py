@@ -3,8 +3,9 @@
 import math
 
 from ckptorch.errors import EXIT_UNFINISHED, InputError
-from ckptorch.scheduler import Submission
+from ckptorch.sdk.scheduler import Submission
 from ckptorch_htcondor import terms
+from ckptorch_htcondor.options import HtcondorOptions
 
 _EXCEEDED_DURATION = 47
 
@@ -52,7 +53,7 @@ def submit_commands(submission: Submission, *, transfer: bool) -> dict[str, str]
         **_placement(submission),
         **_requeueing(submission),
     }
-    for name, value in spec.htcondor.options.items():
+    for name, value in HtcondorOptions.of(spec).options.items():
         key = name.lower()
         if key in _RESERVED:
             raise InputError(f"htcondor.options: ckptorch decides {name}. {_RESERVED[key]}.")

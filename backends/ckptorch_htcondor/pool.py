@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ckptorch.base.processes import log_tail
 from ckptorch.errors import InputError, SchedulerError
-from ckptorch.processes import log_tail
-from ckptorch.scheduler import Held, QueueState
+from ckptorch.sdk.scheduler import Held, QueueState
 from ckptorch_htcondor import terms
 
 _RUNNING, _REMOVED, _COMPLETED, _HELD, _SENDING_OUTPUT, _SUSPENDED = range(2, 8)

@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 
-from ckptorch import durable
+from ckptorch.base import durable
 from ckptorch.errors import InputError, SchedulerError
-from ckptorch.scheduler import Allocation, Finding, QueueState, Submission
+from ckptorch.sdk.scheduler import Allocation, Finding, QueueState, Submission
 from ckptorch.spec.model import JobSpec
 from ckptorch_htcondor import pool, script, terms
 from ckptorch_htcondor.allocation import enclosing_allocation
 from ckptorch_htcondor.description import submit_commands
+from ckptorch_htcondor.options import HtcondorOptions
 
 _CONFIGS = (
     "/etc/condor/condor_config",
@@ -24,6 +25,7 @@ _NOT_AS_ROOT = "HTCondor takes no jobs from root. Submit as an ordinary user."
 
 class HtcondorScheduler:
     priority = 10
+    options = HtcondorOptions
 
     def unavailable(self) -> str | None:
         chosen = os.environ.get("CONDOR_CONFIG")
@@ -89,7 +91,7 @@ class HtcondorScheduler:
 
 
 def _transfers(spec: JobSpec) -> bool:
-    options = spec.htcondor
+    options = HtcondorOptions.of(spec)
     if options.transfer != "auto":
         return options.transfer
     if not options.inputs and not options.outputs:

@@ -6,8 +6,8 @@ import shlex
 import sys
 from collections.abc import Mapping
 
-from ckptorch.processes import python_command
-from ckptorch.scheduler import Submission
+from ckptorch.base.processes import python_command
+from ckptorch.sdk.scheduler import Submission
 from ckptorch_htcondor import terms
 
 # HTCondor sets these for the slot, or they describe the submitter's own shell.

@@ -8,7 +8,7 @@ from collections import deque
 
 import msgspec
 
-from ckptorch import durable
+from ckptorch.base import durable
 from ckptorch.errors import EXIT_UNFINISHED
 
 VARIABLE = "CKPTORCH_LOCAL_DRIVER"

@@ -7,10 +7,18 @@ import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-from ckptorch.durable import open_private
+from ckptorch.base.durable import open_private
+from ckptorch.base.processes import Identity, python_command
 from ckptorch.errors import SchedulerError
-from ckptorch.processes import Identity, python_command
-from ckptorch.scheduler import MARK, Allocation, Finding, Outlook, QueueState, Submission, shown_id
+from ckptorch.sdk.scheduler import (
+    MARK,
+    Allocation,
+    Finding,
+    Outlook,
+    QueueState,
+    Submission,
+    shown_id,
+)
 from ckptorch.spec.model import Array, JobSpec
 from ckptorch_local import driver
 

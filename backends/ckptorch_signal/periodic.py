@@ -5,9 +5,9 @@ import time
 
 import psutil
 
-from ckptorch.engine import STATE_VARIABLE, ImageReader, ImageWriter, Readiness, Stage
+from ckptorch.base.processes import wait_until
 from ckptorch.errors import EngineError
-from ckptorch.processes import wait_until
+from ckptorch.sdk.engine import STATE_VARIABLE, ImageReader, ImageWriter, Readiness, Stage
 from ckptorch_signal import tree
 from ckptorch_signal.program import Listing, Program
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 
 import psutil
 
-from ckptorch.engine import STATE_VARIABLE, Stage
+from ckptorch.base.open_files import Holdings
+from ckptorch.base.paths import is_within
+from ckptorch.base.processes import log_tail
 from ckptorch.errors import EngineError
-from ckptorch.files.holdings import Holdings
-from ckptorch.files.paths import is_within
-from ckptorch.processes import log_tail
+from ckptorch.sdk.engine import STATE_VARIABLE, Stage
 
 # `> FILE` or `tee FILE`. Looked for only outside quotes, where code may have a > of its own.
 _TRUNCATION = re.compile(r"(?:(?<![>-])>|\btee\s)\s*(?![\s>&(-]|/dev/)[^\s;|&)]+")

@@ -3,9 +3,9 @@
 import signal
 import time
 
-from ckptorch.engine import STATE_VARIABLE, ImageReader, ImageWriter, Readiness, Stage
+from ckptorch.base.processes import describe_status, wait_until
 from ckptorch.errors import EngineError
-from ckptorch.processes import describe_status, wait_until
+from ckptorch.sdk.engine import STATE_VARIABLE, ImageReader, ImageWriter, Readiness, Stage
 from ckptorch_signal import tree
 from ckptorch_signal.program import Program
 from ckptorch_signal.request import SaveRequest

@@ -9,10 +9,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckptorch.errors import SchedulerError
-from ckptorch.scheduler import Ending, Outlook, Submission
+from ckptorch.sdk.scheduler import Ending, Outlook, Submission
 from ckptorch_slurm import controller, sbatch, script, site
 from ckptorch_slurm.commands import run
 from ckptorch_slurm.controller import Record
+from ckptorch_slurm.options import SlurmOptions
 from ckptorch_slurm.own_script import OwnScript, inherited_options
 
 # A question may hold up a save.
@@ -74,7 +75,7 @@ class SlurmAllocation:
         return ["srun", *sharing, *plain, "--nodes=1", "--ntasks=1", f"--nodelist={node}"]
 
     def requeue(self, submission: Submission) -> str:
-        options, give_up = submission.spec.slurm.options, time.monotonic() + _OUTAGE_S
+        options, give_up = SlurmOptions.of(submission.spec).options, time.monotonic() + _OUTAGE_S
         while True:
             try:
                 requeued = "--no-requeue" not in options and self._requeue_in_place()
@@ -163,7 +164,7 @@ class SlurmAllocation:
             if most and (least or (granted and granted < most)):
                 controller.update(self._id, TimeLimit=most)
         with suppress(SchedulerError):
-            if least and submission.spec.slurm.time_min_s == "auto":
+            if least and SlurmOptions.of(submission.spec).time_min_s == "auto":
                 controller.update(self._id, TimeMin=least)
         with suppress(SchedulerError):
             if excluded := self._nodes_to_exclude(submission):
@@ -178,7 +179,7 @@ class SlurmAllocation:
     def _nodes_to_exclude(self, submission: Submission) -> list[str]:
         if not (submission.avoid_hosts and self._latest):
             return list(submission.avoid_hosts)
-        partitions = submission.spec.slurm.partition or self._latest.partition
+        partitions = SlurmOptions.of(submission.spec).partition or self._latest.partition
         return site.nodes_to_exclude(self._id, partitions, submission.avoid_hosts)
 
     def _submit_anew(self, submission: Submission) -> str:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection
 from importlib import metadata
 
+from ckptorch.base.processes import python_command
 from ckptorch.errors import SchedulerError
-from ckptorch.processes import python_command
 from ckptorch_slurm.commands import CONFIG_FILES, TIMEOUT_S, run
 
 # pyslurm asks about one job at a time, or fetches every job of the cluster.

@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from ckptorch.base.processes import describe_status
 from ckptorch.errors import SchedulerError
-from ckptorch.processes import describe_status
 
 # The tools give up on a silent controller by themselves, after about 20 s by default.
 TIMEOUT_S = 60.0

@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from ckptorch.errors import SchedulerError
-from ckptorch.scheduler import MARK
+from ckptorch.sdk.scheduler import MARK
 from ckptorch_slurm import bindings
 from ckptorch_slurm.commands import TIMEOUT_S, run
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from ckptorch.errors import SchedulerError
-from ckptorch.scheduler import Submission
+from ckptorch.sdk.scheduler import Submission
 from ckptorch_slurm import controller, sbatch
 
 _LONGEST_HALT_S = 60.0

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ckptorch.durable import write_atomically
+from ckptorch.base.durable import write_atomically
 from ckptorch.errors import SchedulerError
-from ckptorch.scheduler import Submission
+from ckptorch.sdk.scheduler import Submission
 from ckptorch_slurm import controller
 from ckptorch_slurm.commands import run
 

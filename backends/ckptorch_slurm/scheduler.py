@@ -6,11 +6,12 @@ import shutil
 from collections.abc import Collection, Mapping, Sequence
 
 from ckptorch.errors import InputError, SchedulerError
-from ckptorch.scheduler import MARK, Allocation, Finding, Held, QueueState, Submission, shown_id
+from ckptorch.sdk.scheduler import MARK, Allocation, Finding, Held, QueueState, Submission, shown_id
 from ckptorch.spec.model import Array, JobSpec
 from ckptorch_slurm import controller, sbatch, script, site
 from ckptorch_slurm.allocation import SlurmAllocation
 from ckptorch_slurm.commands import CONFIG_FILES
+from ckptorch_slurm.options import SlurmOptions
 
 _PATIENCE_S = 60.0
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
@@ -34,6 +35,7 @@ _ADVICE = {
 
 class SlurmScheduler:
     priority = 20
+    options = SlurmOptions
     spans_nodes = True
 
     def unavailable(self) -> str | None:

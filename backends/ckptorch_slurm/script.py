@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptorch.base.units import MIB, MINUTE
 from ckptorch.errors import InputError
-from ckptorch.scheduler import Submission
+from ckptorch.sdk.scheduler import Submission
 from ckptorch.spec.model import Array
-from ckptorch.spec.units import MIB, MINUTE
+from ckptorch_slurm.options import SlurmOptions
 
 _SHORTEST_AUTO_S = 2 * MINUTE
 # Until a save has been measured: a restore and a save at 100 MB/s take a fifth of this.
@@ -56,7 +57,7 @@ def for_array(first: Submission, array: Array) -> Script:
 def time_limits(submission: Submission) -> tuple[int | None, int | None]:
     """The minutes to ask for, and the fewest to accept."""
     spec = submission.spec
-    least_s = spec.slurm.time_min_s
+    least_s = SlurmOptions.of(spec).time_min_s
     if least_s == "auto":
         guess_s = (spec.resources.memory_bytes or 0) * _USEFUL_S_PER_BYTE
         least_s = max(submission.shortest_useful_s or guess_s, _SHORTEST_AUTO_S)
@@ -84,16 +85,16 @@ def _options(submission: Submission, name: str, output: str | None) -> list[str]
         "cpus-per-task": each_node.cpus,
         "mem": memory and f"{math.ceil(memory / MIB)}M",
         "gres": each_node.gpus and f"gpu:{each_node.gpus}",
-        "partition": spec.slurm.partition,
-        "account": spec.slurm.account,
-        "qos": spec.slurm.qos,
+        "partition": SlurmOptions.of(spec).partition,
+        "account": SlurmOptions.of(spec).account,
+        "qos": SlurmOptions.of(spec).qos,
     }
-    for option in spec.slurm.options:
+    for option in SlurmOptions.of(spec).options:
         _refuse_if_reserved(option)
     return [
         *(f"--{key}={value}" for key, value in values.items() if value),
         "--requeue",
-        *spec.slurm.options,
+        *SlurmOptions.of(spec).options,
         *exclusion(submission.avoid_hosts),
     ]
 

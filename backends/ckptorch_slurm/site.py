@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from ckptorch.base.units import format_duration, parse_duration
 from ckptorch.errors import SchedulerError
-from ckptorch.scheduler import Finding
-from ckptorch.spec.units import format_duration, parse_duration
+from ckptorch.sdk.scheduler import Finding
 from ckptorch_slurm import bindings, controller
 from ckptorch_slurm.commands import run
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ckptorch.base.processes import wait_until
 from ckptorch.errors import CkptorchError
-from ckptorch.processes import wait_until
 from ckptorch_stan.fit import Fit
 from ckptorch_stan.sampler import Sampler
 from ckptorch_stan.workspace import Workspace

@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from ckptorch.engine import Installation, Objection, Session, Stage, Traits
 from ckptorch.errors import InputError
+from ckptorch.sdk.engine import Installation, Objection, Session, Stage, Traits
 from ckptorch.spec.model import JobSpec
 from ckptorch_stan import arguments
 from ckptorch_stan.fit import FORMAT

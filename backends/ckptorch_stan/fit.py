@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ckptorch import durable
+from ckptorch.base import durable
 from ckptorch.errors import InputError
 from ckptorch.runtime.fitness import CodeFile, identify
 from ckptorch_stan import arguments

@@ -8,10 +8,10 @@ from contextlib import suppress
 
 import psutil
 
-from ckptorch.engine import ImageReader, ImageWriter, Stage
+from ckptorch.base.processes import wait_until
+from ckptorch.base.units import format_duration
 from ckptorch.errors import EngineError, InputError
-from ckptorch.processes import wait_until
-from ckptorch.spec.units import format_duration
+from ckptorch.sdk.engine import ImageReader, ImageWriter, Stage
 from ckptorch_stan.fit import Fit
 from ckptorch_stan.workspace import Workspace
 

@@ -5,20 +5,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ckptorch import registry
-from ckptorch.api import queueing
-from ckptorch.api.job import Job, discard
+from ckptorch.api.job import Job
 from ckptorch.api.launch import open_job
-from ckptorch.api.naming import as_argument
-from ckptorch.api.status import statuses
+from ckptorch.control import queueing
+from ckptorch.control.actions import discard
+from ckptorch.control.queueing import choose_scheduler, task_spec
+from ckptorch.control.status import statuses
 from ckptorch.errors import InputError, OwnedError
 from ckptorch.record import events as e
 from ckptorch.record import index
+from ckptorch.record.index import as_argument
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.lease import Lease
-from ckptorch.scheduler import ALIVE, ArrayScheduler
+from ckptorch.sdk import registry
+from ckptorch.sdk.scheduler import ALIVE, ArrayScheduler
 from ckptorch.spec.model import Array, JobSpec
-from ckptorch.submission import choose_scheduler, submission_for, task_spec
+from ckptorch.supervisor.submission import submission_for
 
 
 def submit_array(spec: JobSpec, base: Path, *, check_engine: bool = True) -> list[Job]:
@@ -64,7 +66,7 @@ def resume_tasks(tasks: Sequence[Job]) -> list[Job]:
     groups: dict[tuple[Path, str], list[tuple[JobDirectory, JobSpec]]] = defaultdict(list)
     for job in idle:
         spec = job.spec
-        wishes = (spec.scheduler, spec.walltime_s, spec.resources, spec.slurm, spec.workdir)
+        wishes = (spec.scheduler, spec.walltime_s, spec.resources, spec.options, spec.workdir)
         groups[job.path.with_suffix("") if spec.array else job.path, repr(wishes)].append(
             (job, spec)
         )

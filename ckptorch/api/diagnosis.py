@@ -5,11 +5,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ckptorch import registry
-from ckptorch.engine import Installable
 from ckptorch.errors import CkptorchError
 from ckptorch.runtime import environment
 from ckptorch.runtime.selection import working_installation
+from ckptorch.sdk import registry
+from ckptorch.sdk.engine import Installable
 from ckptorch.spec.model import JobSpec
 
 

@@ -8,22 +8,30 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptorch import registry
-from ckptorch.api import queueing
-from ckptorch.api.job import Job, discard
-from ckptorch.api.naming import as_argument, tasks_at
-from ckptorch.api.status import Status
+from ckptorch.api.job import Job
+from ckptorch.control import queueing
+from ckptorch.control.actions import discard
+from ckptorch.control.queueing import TASK_VARIABLE, choose_scheduler, task_spec
+from ckptorch.control.status import Status
 from ckptorch.errors import InputError
+from ckptorch.group.independent import Independent
+from ckptorch.group.lockstep import Lockstep
 from ckptorch.record import index
+from ckptorch.record.index import as_argument, tasks_at
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal, log
 from ckptorch.record.lease import STALE_S
 from ckptorch.record.state import State
+from ckptorch.record.worker_layout import has_own_members
 from ckptorch.runtime import environment, program, selection
-from ckptorch.scheduler import Allocation, ArrayScheduler, Placement, shown_id
+from ckptorch.sdk import registry
+from ckptorch.sdk.scheduler import Allocation, ArrayScheduler, Placement, shown_id
 from ckptorch.spec.model import JobSpec
-from ckptorch.submission import TASK_VARIABLE, choose_scheduler, submission, task_spec
-from ckptorch.supervisor.allocation import supervise
+from ckptorch.supervisor.allocation import Carrier, supervise
+from ckptorch.supervisor.attempts import Attempts
+from ckptorch.supervisor.submission import submission
+from ckptorch.sweep.controller import Controller
+from ckptorch.sweep.trial_jobs import sampled_spec
 
 
 def submit_job(spec: JobSpec, base: Path, *, check_engine: bool = True) -> Job:
@@ -80,8 +88,18 @@ def run_job(spec: JobSpec, base: Path, on_admission: Callable[[JobDirectory], No
         return True
 
     wait_s = 1.5 * STALE_S if requeued else 0
-    supervise(job, spec.walltime_s, allocation, admit, lease_wait_s=wait_s)
+    supervise(
+        job, spec.walltime_s, allocation, admit, lease_wait_s=wait_s, carrier=carrier_for(spec)
+    )
     return Job(job.path).status()
+
+
+def carrier_for(spec: JobSpec) -> Callable[..., Carrier]:
+    if spec.sweep:
+        return Controller
+    if spec.workers and has_own_members(spec):
+        return Lockstep if spec.workers.recovery == "group" else Independent
+    return Attempts
 
 
 def _enclosing_allocation(spec: JobSpec) -> tuple[str | None, Allocation | None]:
@@ -142,8 +160,6 @@ def _refuse_to_hide_an_array(path: Path) -> None:
 
 def _check_beforehand(spec: JobSpec, check_engine: bool) -> None:
     if spec.sweep:
-        from ckptorch.sweep.trial_jobs import sampled_spec
-
         spec = sampled_spec(spec.name, spec.sweep, 0)
         choose_scheduler(spec)
     if spec.engine != "auto":

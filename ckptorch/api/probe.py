@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from ckptorch.api.diagnosis import Diagnosis, general_engines
 from ckptorch.api.job import Job
 from ckptorch.api.launch import submit_job
-from ckptorch.api.status import Status
+from ckptorch.base.paths import remove_tree
+from ckptorch.control.status import Status
 from ckptorch.errors import CkptorchError
-from ckptorch.files.paths import remove_tree
 from ckptorch.spec.model import JobSpec
 
 _SHORTEST_WALLTIME_S = 60.0  # SLURM counts in minutes.

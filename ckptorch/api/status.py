@@ -1,229 +1,62 @@
-"""The truth about jobs: their journals, checked against their owners and their schedulers."""
+"""Looking at many jobs, once or for a long time."""
 
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from ckptorch.api.naming import as_argument
-from ckptorch.api.queues import Queues, Reply
-from ckptorch.errors import EXIT_FAILURE, EXIT_UNFINISHED
-from ckptorch.group.status import WorkerStatus, worker_statuses
-from ckptorch.record import events as e
+from ckptorch.control.status import ACTIVE, Status, glance
+from ckptorch.control.status import statuses as job_statuses
+from ckptorch.errors import CkptorchError
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
-from ckptorch.record.lease import current_owner
-from ckptorch.record.pulse import Activity, read_pulse
-from ckptorch.record.state import State
-from ckptorch.scheduler import Held, shown_id
-from ckptorch.supervisor.lifecycle import fallback_point
-from ckptorch.sweep.results import Results, TrialStatus
+from ckptorch.sdk.batch import Queues
+from ckptorch.sweep.results import Results
 
-ACTIVE = ("queued", "running")
-
-
-class Status(Struct, frozen=True, kw_only=True):
-    """A job at one moment. `ckptorch status --json` has the same fields."""
-
-    name: str
-    state: e.Phase
-    exit_code: int | None
-    """The command's own, and so None unless the command has ended."""
-    reason: str | None
-    next_command: str | None
-    """What to type for a job that has failed or is paused."""
-    engine: str | None
-    engine_reason: str | None
-    scheduler: str | None
-    scheduler_id: str | None
-    host: str | None
-    allocations: int
-    restores: int
-    checkpoints: int
-    """How many were made, not how many are kept."""
-    last_checkpoint: int | None
-    last_checkpoint_age_s: float | None
-    proven: bool
-    """Whether any good checkpoint is."""
-    last_proven: int | None
-    unsaved_s: float | None
-    """The work that a running job would lose if its node failed now."""
-    activity: Activity | None
-    progress: float | None
-    """Of a save or a restore, from 0 to 1."""
-    cpu_percent: float | None
-    memory_bytes: int | None
-    time_left_s: float | None
-    margin_s: float | None
-    margin_reason: str | None
-    every_s: float | None
-    every_reason: str | None
-    warnings: tuple[str, ...]
-    dir: str
-    workers: tuple[WorkerStatus, ...] | None = None
-    trials: tuple[TrialStatus, ...] | None = None
-    """Of a sweep, in the order in which they were made."""
-    best: TrialStatus | None = None
-
-    @property
-    def exit_status(self) -> int:
-        """What `ckptorch run` and `--wait` exit with."""
-        if self.exit_code is not None:
-            return self.exit_code
-        return EXIT_FAILURE if self.state == "failed" else EXIT_UNFINISHED
-
-
-class CheckpointInfo(Struct, frozen=True, kw_only=True):
-    """A kept checkpoint. `ckptorch checkpoints --json` has the same fields."""
-
-    number: int
-    state: Literal["good", "bad"]
-    reason: str | None
-    proven: bool
-    created: float
-    logical_bytes: int
-    new_bytes: int
-    pause_s: float
-    durable_s: float
-    new_files: tuple[str, ...]
+_SHORTEST_NAP_S = 0.1
+_LONGEST_NAP_S = 1.0
 
 
 def statuses(
     jobs: Sequence[tuple[JobDirectory, Journal]], queues: Queues | None = None
 ) -> list[Status]:
-    """With at most one query to each scheduler, about those jobs that should be in its queue.
-
-    The journals are to be caught up.
-    """
-    queues = queues or Queues()
-    unowned: dict[str | None, list[tuple[JobDirectory, Journal]]] = defaultdict(list)
-    for job, journal in jobs:
-        if journal.state.phase in ACTIVE and not current_owner(job.path):
-            unowned[journal.state.scheduler].append((job, journal))
-    corrections: dict[Path, tuple[e.Phase, str | None]] = {}
-    for scheduler, group in unowned.items():
-        ids = [journal.state.scheduler_id for _, journal in group if journal.state.scheduler_id]
-        reply = queues.ask(scheduler, ids) if scheduler and ids else None
-        for job, journal in group:
-            verdict = _without_owner(journal.state, reply)
-            if verdict == (journal.state.phase, journal.state.reason):
-                continue
-            # Whatever moved meanwhile explains the scheduler's answer better than a loss would.
-            if not current_owner(job.path) and not journal.catch_up():
-                corrections[job.path] = verdict
-    return [_status(job, journal, corrections.get(job.path)) for job, journal in jobs]
+    """The status of each job and, for a sweep, of its trials."""
+    found = zip(jobs, job_statuses(jobs, queues), strict=True)
+    return [_with_trials(job, status) if job.spec.sweep else status for (job, _), status in found]
 
 
-def checkpoints_of(job: JobDirectory, state: State) -> list[CheckpointInfo]:
-    return [
-        CheckpointInfo(
-            number=number,
-            state="bad" if kept.bad else "good",
-            reason=kept.bad,
-            proven=kept.proven,
-            created=kept.saved.at,
-            logical_bytes=kept.saved.logical_bytes,
-            new_bytes=kept.saved.new_bytes,
-            pause_s=kept.saved.pause_s,
-            durable_s=kept.saved.durable_s,
-            # Chunks that newer checkpoints share move out of a pack when it is compacted.
-            new_files=tuple(
-                str(path)
-                for name in kept.saved.new_files
-                if (path := job.checkpoints / name).exists()
-            ),
-        )
-        for number, kept in sorted(state.checkpoints.items())
-    ]
+def _with_trials(sweep: JobDirectory, status: Status) -> Status:
+    results = Results(sweep)
+    return replace(status, trials=tuple(results.statuses.values()), best=results.best)
 
 
-def _without_owner(state: State, reply: Reply | None) -> tuple[e.Phase, str | None]:
-    if reply and state.scheduler_id:
-        if reply.error:
-            return "queued", f"Perhaps no longer: {state.scheduler} did not answer. {reply.error}"
-        found = reply.found.get(state.scheduler_id) if state.scheduler_id in reply.ids else "queued"
-        if found == "cancelled":
-            return "cancelled", "Cancelled by the scheduler."
-        if isinstance(found, Held):
-            return "paused", found.reason
-        if found:
-            return "queued", state.reason if state.phase == "queued" else "Its allocation was lost."
-    if state.phase == "running":
-        return "paused", "It was killed, or lost with its node."
-    return "paused", "It left the queue without running."
+def survey(paths: Sequence[Path], queues: Queues) -> tuple[list[Status], list[str]]:
+    """The jobs that can be read, and what is wrong with the others."""
+    jobs, problems = [], []
+    for path in paths:
+        try:
+            jobs.append(glance(path))
+        except (CkptorchError, OSError) as error:
+            problems.append(str(error))
+    return statuses(jobs, queues), problems
 
 
-def _next_command(path: Path, phase: e.Phase, state: State, *, is_sweep: bool) -> str | None:
-    if phase in (*ACTIVE, "completed"):
-        return None
-    name = as_argument(path)
-    if phase in ("paused", "cancelled"):
-        return f"ckptorch resume {name}"
-    if is_sweep or (state.has_saved_work and not state.checkpoints):
-        return None
-    if state.exit_code is not None:
-        return f"ckptorch logs {name} --stderr"
-    if state.has_saved_work and not state.good():
-        return f"ckptorch checkpoints {name}"
-    if phase == "failed" and (state.restarts or state.unfit_hosts):
-        return "ckptorch doctor --on-node"
-    if phase == "failed" and state.has_saved_work and state.fruitless_allocations <= 1:
-        return f"ckptorch resume {name}"
-    return "ckptorch submit JOB.yaml"  # Its settings have to change, and only this reads them.
+def follow(paths: Sequence[Path]) -> Iterator[list[Status]]:
+    """The jobs' statuses, again and again. In the last, none is queued or running."""
+    queues = Queues()
+    for _ in ticks():
+        found = statuses([glance(path) for path in paths], queues)
+        yield found
+        if not any(status.state in ACTIVE for status in found):
+            return
 
 
-def _status(
-    job: JobDirectory, journal: Journal, correction: tuple[e.Phase, str | None] | None
-) -> Status:
-    state = journal.state
-    phase, reason = correction or (state.phase, state.reason)
-    now, plan, last = time.time(), state.plan, fallback_point(state)
-    proven = max((n for n in state.good() if state.checkpoints[n].proven), default=None)
-    time_left_s = unsaved_s = pulse = progress = None
-    if phase == "running":
-        unsaved_s = max(now - (journal.unsaved_since or now), 0.0)
-        if plan and plan.remaining_s is not None:
-            time_left_s = max(plan.at + plan.remaining_s - now, 0.0)
-        pulse = read_pulse(job.path)
-        if pulse and pulse.total_bytes:
-            progress = min(pulse.done_bytes / pulse.total_bytes, 1.0)
-    spec = job.spec
-    workers = spec.workers if spec.workers and not spec.workers.member else None
-    results = Results(job) if spec.sweep else None
-    return Status(
-        name=job.name,
-        state=phase,
-        exit_code=state.exit_code,
-        reason=reason,
-        next_command=_next_command(job.path, phase, state, is_sweep=bool(results)),
-        engine=state.engine,
-        engine_reason=state.engine_why,
-        scheduler=state.scheduler,
-        scheduler_id=state.scheduler_id and shown_id(state.scheduler_id),
-        host=state.host,
-        allocations=state.allocations,
-        restores=state.restores,
-        checkpoints=state.saves,
-        last_checkpoint=last,
-        last_checkpoint_age_s=max(now - state.checkpoints[last].saved.at, 0) if last else None,
-        proven=proven is not None,
-        last_proven=proven,
-        unsaved_s=unsaved_s,
-        activity=pulse.activity if pulse else None,
-        progress=progress,
-        cpu_percent=pulse.cpu_percent if pulse else None,
-        memory_bytes=pulse.memory_bytes if pulse else None,
-        time_left_s=time_left_s,
-        margin_s=plan.margin_s if plan else None,
-        margin_reason=plan.margin_why if plan else None,
-        every_s=plan.every_s if plan else None,
-        every_reason=plan.every_why if plan else None,
-        warnings=tuple(state.warnings),
-        dir=str(job.path),
-        workers=worker_statuses(job, workers, state, phase) if workers else None,
-        trials=tuple(results.statuses.values()) if results else None,
-        best=results.best if results else None,
-    )
+def ticks() -> Iterator[None]:
+    """Quick at first. Later, or if each look is costly, slow enough to spare a file server."""
+    began = time.monotonic()
+    while True:
+        before = time.process_time()
+        yield
+        nap = min(_SHORTEST_NAP_S + (time.monotonic() - began) / 100, _LONGEST_NAP_S)
+        time.sleep(max(nap, 4 * min(time.process_time() - before, _LONGEST_NAP_S)))

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from ckptorch.errors import DamagedError
 from ckptorch.files.ledger import Ledger
-from ckptorch.group.layout import has_own_members, member_directory
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.state import State
+from ckptorch.record.worker_layout import has_own_members, member_directory
 from ckptorch.runtime.manifest import read_manifest
 from ckptorch.store import Store
 

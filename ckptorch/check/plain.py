@@ -6,16 +6,16 @@ from contextlib import closing, suppress
 
 import psutil
 
-from ckptorch import registry
+from ckptorch.base.processes import wait_until
 from ckptorch.check.outputs import Output, Outputs
 from ckptorch.check.run import Order, Run
-from ckptorch.engine import STATE_VARIABLE, Installation
-from ckptorch.processes import wait_until
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.runtime import environment, program
 from ckptorch.runtime.scratch import Scratch, scratch_path
 from ckptorch.runtime.stage import JobStage
 from ckptorch.sandbox.container import Container
+from ckptorch.sdk import registry
+from ckptorch.sdk.engine import STATE_VARIABLE, Installation
 
 _LOOK_EVERY_S = 0.2
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptorch import registry
+from ckptorch.base.paths import remove_tree
+from ckptorch.base.units import format_duration
 from ckptorch.check.outputs import STDERR, STDOUT
 from ckptorch.check.report import EngineResult, Report, judge, last_words, summarise
 from ckptorch.check.run import Order, Run
 from ckptorch.check.worker import carry_out
 from ckptorch.errors import CkptorchError, InputError
-from ckptorch.files.paths import remove_tree
+from ckptorch.sdk import registry
 from ckptorch.spec.model import JobSpec
-from ckptorch.spec.units import format_duration
 
 # A restored program is taken for hung only far beyond what a plain run needed.
 _PATIENCE_S = 30.0

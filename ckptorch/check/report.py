@@ -6,11 +6,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ckptorch.base.units import format_duration
 from ckptorch.check.comparison import compare
 from ckptorch.check.outputs import STDERR
 from ckptorch.check.run import Run
 from ckptorch.spec.model import JobSpec
-from ckptorch.spec.units import format_duration
 
 Verdict = Literal[
     "identical", "nondeterministic", "unverified",

@@ -10,14 +10,14 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from ckptorch import durable
+from ckptorch.base import durable
+from ckptorch.base.paths import remove_tree
+from ckptorch.base.processes import describe_status, python_command
 from ckptorch.check.cycling import run_in_cycles
 from ckptorch.check.outputs import Outputs, stamps_below
 from ckptorch.check.plain import run_plainly
 from ckptorch.check.run import Order, Run, Trouble
 from ckptorch.errors import CkptorchError, InputError
-from ckptorch.files.paths import remove_tree
-from ckptorch.processes import describe_status, python_command
 from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory
 from ckptorch.sandbox import linux
 from ckptorch.sandbox.isolation import isolate

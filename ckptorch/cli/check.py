@@ -5,13 +5,13 @@ import sys
 
 import click
 
+from ckptorch.base.units import format_duration, format_size, parse_duration
 from ckptorch.check.procedure import check_job
 from ckptorch.check.report import Report
 from ckptorch.cli.options import json_option
 from ckptorch.cli.source import JobCommand, Source, job_source
 from ckptorch.cli.terminal import columns, note, say, show_json, styled
 from ckptorch.errors import InputError
-from ckptorch.spec.units import format_duration, format_size, parse_duration
 
 _EXIT_NO_ENGINE_PASSES = 1
 _COLOURS = {"identical": "green", "differs": "red", "fails": "red"}

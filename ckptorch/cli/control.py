@@ -8,8 +8,6 @@ from typing import TypeVar
 import click
 
 from ckptorch import Job, Status
-from ckptorch.api.job import ON_REQUEST
-from ckptorch.api.watching import glance
 from ckptorch.cli import views
 from ckptorch.cli.following import show_statuses, showing_transfers, wait_and_exit
 from ckptorch.cli.options import (
@@ -22,6 +20,8 @@ from ckptorch.cli.options import (
     wait_option,
 )
 from ckptorch.cli.terminal import count, is_terminal, join, note, say, show_json
+from ckptorch.control.actions import ON_REQUEST
+from ckptorch.control.status import glance
 from ckptorch.errors import CkptorchError, InputError
 from ckptorch.record.lease import current_owner
 

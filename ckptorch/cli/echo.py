@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from ckptorch.api.output import Follower
+from ckptorch.base.output import Follower
 from ckptorch.cli.terminal import note, silence
 
 

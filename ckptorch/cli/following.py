@@ -8,17 +8,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from ckptorch.api.naming import as_argument
-from ckptorch.api.queues import Queues
-from ckptorch.api.status import ACTIVE, Status
-from ckptorch.api.watching import follow, survey, ticks
+from ckptorch.api.status import follow, survey, ticks
 from ckptorch.cli import views
 from ckptorch.cli.display import Display, display
 from ckptorch.cli.terminal import Styled, join, note, say, show_json, styled
+from ckptorch.control.status import ACTIVE, Status
 from ckptorch.record import events as e
+from ckptorch.record.index import as_argument
 from ckptorch.record.journal import Journal
 from ckptorch.record.narration import narrate
 from ckptorch.record.pulse import read_pulse
+from ckptorch.sdk.batch import Queues
 
 
 def wait_and_exit(paths: Sequence[Path], *, one: bool, as_json: bool) -> NoReturn:

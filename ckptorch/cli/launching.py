@@ -10,8 +10,7 @@ from pathlib import Path
 
 import click
 
-from ckptorch.api.naming import as_argument
-from ckptorch.api.watching import glance
+from ckptorch.base.units import format_duration
 from ckptorch.cli import views
 from ckptorch.cli.echo import Echo, Narrator
 from ckptorch.cli.following import show_statuses, wait_and_exit
@@ -25,9 +24,10 @@ from ckptorch.cli.source import (
     walltime_option,
 )
 from ckptorch.cli.terminal import count, is_terminal, note, say
+from ckptorch.control.status import glance
 from ckptorch.errors import InputError
 from ckptorch.record import index
-from ckptorch.spec.units import format_duration
+from ckptorch.record.index import as_argument
 
 dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Only print what would be done; with --json, the resolved job."
@@ -131,7 +131,7 @@ def init(file: str, name: str | None, walltime: str | None) -> None:
     \b
       ckptorch init -- python train.py --epochs 90
     """
-    from ckptorch.spec.template import starter_job_file
+    from ckptorch.jobfile.starter import starter_job_file
 
     if not (words := command_words()):
         raise InputError("Give the command after `--`, such as: ckptorch init -- python train.py")

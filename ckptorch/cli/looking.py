@@ -7,10 +7,9 @@ from pathlib import Path
 import click
 
 from ckptorch import Job
-from ckptorch.api.naming import as_argument
-from ckptorch.api.output import Follower
-from ckptorch.api.queues import Queues
-from ckptorch.api.watching import follow, open_job, survey
+from ckptorch.api.status import follow, survey
+from ckptorch.base.output import Follower
+from ckptorch.base.units import format_duration, format_size
 from ckptorch.cli import following, views
 from ckptorch.cli.options import (
     is_one_job,
@@ -21,10 +20,11 @@ from ckptorch.cli.options import (
     select_jobs,
 )
 from ckptorch.cli.terminal import columns, count, join, note, say, show_json, styled
+from ckptorch.control.status import open_job
 from ckptorch.errors import DamagedError, InputError
-from ckptorch.group import layout
-from ckptorch.record import index
-from ckptorch.spec.units import format_duration, format_size
+from ckptorch.record import index, worker_layout
+from ckptorch.record.index import as_argument
+from ckptorch.sdk.batch import Queues
 
 
 @click.command()
@@ -74,9 +74,9 @@ def logs(name: str, stderr: bool, keep_on: bool, rank: str | None) -> None:
     job = open_job(select_job(name))
     path = job.stderr if stderr else job.stdout
     if rank is not None:
-        if rank not in (layout.members(job.spec.workers) if job.spec.workers else ()):
+        if rank not in (worker_layout.members(job.spec.workers) if job.spec.workers else ()):
             raise InputError(f"{job.name!r} has no worker {rank}. `ckptorch status` lists them.")
-        path = layout.member_directory(job.path, rank) / path.name
+        path = worker_layout.member_directory(job.path, rank) / path.name
     follower = Follower(path, sys.stdout.buffer)
     follower.copy_new()
     if keep_on:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from ckptorch.api.naming import nearby
 from ckptorch.errors import InputError
 from ckptorch.record import index
+from ckptorch.record.index import nearby
 
 
 def _complete_name(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
@@ -60,7 +60,7 @@ def _select(name: str) -> list[Path]:
 def _locate(name: str) -> Path:
     if not _is_job_file(name):
         return Path(os.path.abspath(name))
-    from ckptorch.spec.load import name_in_file
+    from ckptorch.jobfile.load import name_in_file
 
     return index.home(Path(name).parent) / name_in_file(Path(name))
 

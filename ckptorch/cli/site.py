@@ -8,13 +8,13 @@ import click
 
 from ckptorch.api import diagnosis
 from ckptorch.api.diagnosis import Diagnosis
-from ckptorch.api.sources import resolve
+from ckptorch.api.submit import resolve
 from ckptorch.cli.following import tell_changes
 from ckptorch.cli.options import json_option, set_option
 from ckptorch.cli.terminal import join, note, say, show_json, styled
+from ckptorch.control.queueing import choose_scheduler
 from ckptorch.errors import EXIT_FAILURE
 from ckptorch.spec.model import JobSpec
-from ckptorch.submission import choose_scheduler
 
 _VERDICTS = {True: ("ok", "green"), False: ("PROBLEM", "red"), None: ("-", None)}
 

@@ -59,7 +59,7 @@ class Source:
     overrides: tuple[str, ...]
 
     def resolve(self) -> tuple[JobSpec, Path]:
-        from ckptorch.api.sources import resolve
+        from ckptorch.api.submit import resolve
 
         try:
             return resolve(self.job, self.overrides)

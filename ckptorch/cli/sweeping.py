@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from ckptorch.api.watching import glance, open_job
 from ckptorch.cli import views
 from ckptorch.cli.following import show_statuses, wait_and_exit
 from ckptorch.cli.launching import dry_run_option, unchecked_option
 from ckptorch.cli.options import json_option, name_argument, select_job, set_option, wait_option
 from ckptorch.cli.terminal import count, note, say, show_json
+from ckptorch.control.status import glance, open_job
 from ckptorch.errors import InputError
 from ckptorch.spec.model import Sweep
 
@@ -38,12 +38,12 @@ def sweep(
     take its name, and one that is unfinished goes on from its journal.
     """
     from ckptorch.api.launch import submit_job
-    from ckptorch.spec.sweep_file import load_sweep
+    from ckptorch.jobfile.sweep_file import load_sweep
 
     spec = load_sweep(file, overrides)
     assert spec.sweep
     if dry_run:
-        show_json(spec) if as_json else _show_first_trials(spec.name, spec.sweep)
+        show_json(spec.to_fields()) if as_json else _show_first_trials(spec.name, spec.sweep)
         return
     path = submit_job(spec, file.expanduser().parent, check_engine=not unchecked).directory
     where = views.whereabouts(glance(path)[1].state)

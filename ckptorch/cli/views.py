@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ckptorch.api.output import last_lines
-from ckptorch.api.status import Status
+from ckptorch.base.output import last_lines
+from ckptorch.base.units import format_duration, format_size
 from ckptorch.cli.terminal import Styled, columns, count, join, styled
+from ckptorch.control.status import Status
 from ckptorch.record.state import State
-from ckptorch.scheduler import shown_id
-from ckptorch.spec.units import format_duration, format_size
+from ckptorch.sdk.scheduler import shown_id
 from ckptorch.sweep.results import ranked
 
 _COLOURS = {

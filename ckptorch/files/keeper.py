@@ -6,11 +6,11 @@ from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
 
+from ckptorch.base.open_files import Holdings
+from ckptorch.base.paths import PathMap, is_within
 from ckptorch.files.entry import Entry
-from ckptorch.files.holdings import Holdings
 from ckptorch.files.ledger import Ledger
 from ckptorch.files.mailbox import Mailbox
-from ckptorch.files.paths import PathMap, is_within
 from ckptorch.files.rollback import Rollback
 from ckptorch.files.snapshot import Files, Snapshot
 from ckptorch.files.tracker import Tracker

@@ -13,10 +13,9 @@ from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptorch.durable import open_private
+from ckptorch.base.durable import RecordLog, open_private
 from ckptorch.errors import DamagedError
 from ckptorch.files.entry import Entry, Original
-from ckptorch.recordlog import RecordLog
 
 FORMAT = 1
 _BLOCK = 1 << 20

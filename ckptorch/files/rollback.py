@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ckptorch.durable import open_private
+from ckptorch.base.durable import open_private
+from ckptorch.base.paths import PathMap
 from ckptorch.files.entry import Entry, describe, kind_of, status_of
 from ckptorch.files.ledger import Ledger
-from ckptorch.files.paths import PathMap
 from ckptorch.files.snapshot import Files, status_reader
 from ckptorch.store import Store
 

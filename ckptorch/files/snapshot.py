@@ -9,11 +9,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptorch import host
+from ckptorch.base import host
+from ckptorch.base.open_files import Holdings
+from ckptorch.base.paths import PathMap
 from ckptorch.errors import CkptorchError
 from ckptorch.files.entry import Entry, describe, status_of
-from ckptorch.files.holdings import Holdings
-from ckptorch.files.paths import PathMap
 from ckptorch.store import Blob, Store, Writer
 
 Files = dict[str, Entry | None]

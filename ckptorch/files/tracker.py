@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from ckptorch.base.paths import PathMap, is_within
+from ckptorch.base.units import format_size
 from ckptorch.files.entry import Entry, describe, status_of
 from ckptorch.files.ledger import Ledger
 from ckptorch.files.mailbox import Announcement
-from ckptorch.files.paths import PathMap, is_within
-from ckptorch.spec.units import format_size
 
 # Data sets are often opened for writing and only read. Copying one would stall the job.
 LARGEST_ORIGINAL = 4 << 30

@@ -6,18 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ckptorch.durable import write_atomically
+from ckptorch.base.durable import write_atomically
 from ckptorch.errors import InputError
-from ckptorch.group import layout
 from ckptorch.group.member import Member
 from ckptorch.group.worker import Order
 from ckptorch.record import events as e
+from ckptorch.record import worker_layout
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease
 from ckptorch.record.pulse import Pulse, read_pulse, write_pulse
 from ckptorch.record.requests import Request
-from ckptorch.scheduler import Allocation, Spread
+from ckptorch.sdk.scheduler import Allocation, Spread
 from ckptorch.supervisor import lifecycle
 from ckptorch.supervisor.hooks import CheckpointHook
 from ckptorch.supervisor.lifecycle import Stop
@@ -48,7 +48,7 @@ class Crew:
         self.state = journal.state
         self.lookout = lookout
         self.members = _muster(job, allocation)
-        self.ranks = [member for member in self.members if member.name != layout.LEADER]
+        self.ranks = [member for member in self.members if member.name != worker_layout.LEADER]
         jitter_s = (allocation.jitter_s if allocation else 0.0) + _ORDERS_S
         self.planner = Planner(self.spec, journal, lookout, jitter_s)
         self._lease = lease
@@ -79,7 +79,7 @@ class Crew:
             self.journal.record(e.Restoring(origin))
         for member, checkpoint in checkpoints.items():
             member.launch(self.state.ticket or "", checkpoint)
-            if member.name == layout.LEADER:
+            if member.name == worker_layout.LEADER:
                 self._wait_until_up([member])
         self._wait_until_up(list(checkpoints))
         if up := next((member.state for member in checkpoints if member.is_up), None):
@@ -112,7 +112,7 @@ class Crew:
 
     def finish(self) -> e.Ended:
         """Once every rank has completed."""
-        give_up = time.monotonic() + layout.LEADERS_GRACE_S
+        give_up = time.monotonic() + worker_layout.LEADERS_GRACE_S
         while self.members[0].is_running and time.monotonic() < give_up:
             self.tick()
         self.end("cancel", self.members)
@@ -206,10 +206,12 @@ def _muster(job: JobDirectory, allocation: Allocation | None) -> list[Member]:
             "Use `ckptorch submit`, or ask for that many in your batch script."
         )
     master = socket.gethostname() if spread else "127.0.0.1"
-    address = f"{master}:{layout.master_port(job)}\n"
-    write_atomically(job.path / layout.MASTER_FILE, address.encode())
-    layout.link_logs(job)
-    placed = {name: nodes[layout.node_of(workers, name)] for name in layout.members(workers)}
+    address = f"{master}:{worker_layout.master_port(job)}\n"
+    write_atomically(job.path / worker_layout.MASTER_FILE, address.encode())
+    worker_layout.link_logs(job)
+    placed = {
+        name: nodes[worker_layout.node_of(workers, name)] for name in worker_layout.members(workers)
+    }
     return [
         Member(job, name, node, spread.step(node) if spread else (), master)
         for name, node in placed.items()

@@ -4,10 +4,10 @@ import time
 
 from msgspec.structs import replace
 
-from ckptorch.group import layout
 from ckptorch.group.crew import Crew
 from ckptorch.group.member import Member
 from ckptorch.record import events as e
+from ckptorch.record import worker_layout
 from ckptorch.supervisor import lifecycle
 from ckptorch.supervisor.lifecycle import Restore
 from ckptorch.supervisor.saving import record_setback
@@ -66,7 +66,7 @@ class Lockstep(Crew):
         return bool(self._loss) or any(not (m.ended and m.ended.stopped_at) for m in gone)
 
     def _wait_for_the_cause(self) -> None:
-        give_up = time.monotonic() + layout.VERDICT_DELAY_S
+        give_up = time.monotonic() + worker_layout.VERDICT_DELAY_S
         while self.failure(self.members) and not self._loss and time.monotonic() < give_up:
             self.tick()
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ckptorch.durable import open_private
-from ckptorch.group import layout
+from ckptorch.base.durable import open_private
+from ckptorch.base.processes import describe_status, log_tail, python_command
 from ckptorch.group.worker import Order
-from ckptorch.processes import describe_status, log_tail, python_command
 from ckptorch.record import events as e
+from ckptorch.record import worker_layout
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.spec.model import Hooks, JobSpec, Limits
 
@@ -22,7 +22,10 @@ class Member:
         self, whole: JobDirectory, name: str, node: str, step: Sequence[str], master: str
     ) -> None:
         """`step` is what starts a program on `node`."""
-        spec, path = _own_spec(whole, name, master), layout.member_directory(whole.path, name)
+        spec, path = (
+            _own_spec(whole, name, master),
+            worker_layout.member_directory(whole.path, name),
+        )
         if JobDirectory.exists_at(path):
             self.job = JobDirectory(path)
             self.job.update(spec)
@@ -104,9 +107,9 @@ def _own_spec(whole: JobDirectory, name: str, master: str) -> JobSpec:
     if spec.workers.recovery == "group":
         # A rank also keeps its parts of cuts that others failed to complete.
         policy = replace(policy, every_s="never", keep=policy.keep + spec.limits.retries + 1)
-    told = layout.variables(whole, spec.workers, name, master)
-    told["CKPTORCH_MASTER_FILE"] = str(whole.path / layout.MASTER_FILE)
-    leader = spec.workers.leader if name == layout.LEADER else None
+    told = worker_layout.variables(whole, spec.workers, name, master)
+    told["CKPTORCH_MASTER_FILE"] = str(whole.path / worker_layout.MASTER_FILE)
+    leader = spec.workers.leader if name == worker_layout.LEADER else None
     return replace(
         spec,
         command=leader or spec.command,

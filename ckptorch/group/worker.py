@@ -17,7 +17,7 @@ from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import STALE_S
-from ckptorch.scheduler import Outlook, Submission
+from ckptorch.sdk.scheduler import Outlook, Submission
 from ckptorch.supervisor.allocation import supervise
 from ckptorch.supervisor.lookout import WARNING
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ckptorch import durable
+from ckptorch.base import durable
 from ckptorch.errors import CkptorchError
 from ckptorch.record.state import State
 

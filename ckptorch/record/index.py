@@ -3,11 +3,13 @@
 import hashlib
 import os
 import re
+import shlex
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
 from ckptorch.errors import InputError
+from ckptorch.record import index
 from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory
 
 
@@ -121,3 +123,30 @@ def _distinct_jobs(paths: list[Path]) -> list[Path]:
 def _place_in_a_list(path: Path) -> tuple[str, str]:
     """Task 9 comes before task 10."""
     return re.sub("[0-9]+", lambda number: number[0].zfill(20), path.name), str(path)
+
+
+def tasks_at(path: Path) -> list[Path]:
+    """The jobs that the name of `path` stands for, if it is an array's."""
+    prefix = f"{path.name}."
+    with suppress(OSError):
+        names = (name for name in os.listdir(path.parent) if name.startswith(prefix))
+        tasks = (path.parent / name for name in names if name[len(prefix) :].isdecimal())
+        return list(filter(JobDirectory.exists_at, tasks))
+    return []
+
+
+def nearby(name: str) -> Path | None:
+    """The job or array of the current folder that has this name."""
+    with suppress(OSError):
+        path = index.home(Path.cwd()) / name
+        if path.name == name and (JobDirectory.exists_at(path) or tasks_at(path)):
+            return path
+    return None
+
+
+def as_argument(path: Path) -> str:
+    """What to type for a job or an array: its name, unless that would mean another."""
+    other = nearby(path.name)
+    if other and other != path and os.path.realpath(other) != os.path.realpath(path):
+        return shlex.quote(str(path))
+    return shlex.quote(path.name)

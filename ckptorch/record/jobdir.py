@@ -4,13 +4,15 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptorch import durable
-from ckptorch.errors import CkptorchError, InputError
-from ckptorch.files.paths import remove_tree
+from ckptorch.base import durable
+from ckptorch.base.paths import remove_tree
+from ckptorch.errors import CkptorchError, DamagedError, InputError
 from ckptorch.record.journal import Journal
 from ckptorch.record.requests import Requests
 from ckptorch.spec.model import JobSpec
@@ -23,7 +25,7 @@ _VIEW = "view.json"
 
 class _Description(Struct, frozen=True):
     id: str
-    spec: JobSpec
+    spec: dict[str, Any]
     directory: str
     """Where this directory was when the paths in `spec` were right."""
     stdin: str | None = None
@@ -52,6 +54,10 @@ class JobDirectory:
         self.requests = Requests(path)
         file = path / "job.json"
         self._description = durable.decode(file.read_bytes(), _Description, FORMAT, file)
+        try:
+            self._stored = JobSpec.from_fields(self._description.spec)
+        except (msgspec.ValidationError, LookupError, TypeError) as error:
+            raise DamagedError(f"{file} is damaged: {error}") from error
 
     @staticmethod
     def exists_at(path: Path) -> bool:
@@ -67,7 +73,7 @@ class JobDirectory:
     ) -> "JobDirectory":
         """All at once, or not at all. `fill` may add files to the directory before it appears."""
         path = Path(os.path.abspath(path))
-        description = _Description(os.urandom(6).hex(), spec, str(path), stdin)
+        description = _Description(os.urandom(6).hex(), spec.to_fields(), str(path), stdin)
         draft = path.with_name(f".new-{description.id}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,7 +105,7 @@ class JobDirectory:
     @property
     def spec(self) -> JobSpec:
         """With its paths corrected, if the folder that holds the job has been moved or copied."""
-        spec, was = self._description.spec, Path(self._description.directory)
+        spec, was = self._stored, Path(self._description.directory)
         if was == self.path or not was.parent.name == self.path.parent.name == DEFAULT_HOME:
             return spec
 
@@ -122,7 +128,7 @@ class JobDirectory:
 
     def store_owner(self) -> Path | None:
         """The job of which this one is a copy, if its `checkpoint.dir` was not copied along."""
-        original, stored = Path(self._description.directory), self._description.spec
+        original, stored = Path(self._description.directory), self._stored
         if not stored.checkpoint.dir or stored.checkpoint.dir != self.spec.checkpoint.dir:
             return None
         with suppress(OSError, CkptorchError):
@@ -140,7 +146,10 @@ class JobDirectory:
 
     def update(self, spec: JobSpec) -> None:
         self.refuse_shared_store()
-        self._description = replace(self._description, spec=spec, directory=str(self.path))
+        self._stored = spec
+        self._description = replace(
+            self._description, spec=spec.to_fields(), directory=str(self.path)
+        )
         durable.write_atomically(self.path / "job.json", durable.encode(self._description, FORMAT))
 
     def journal(self) -> Journal:

@@ -7,12 +7,11 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from ckptorch.durable import write_atomically
+from ckptorch.base.durable import RecordLog, write_atomically
 from ckptorch.record import events
 from ckptorch.record.digest import Digest, read_digest, write_digest
 from ckptorch.record.narration import narrate
 from ckptorch.record.state import State
-from ckptorch.recordlog import RecordLog
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _RESERVE_BYTES = 64 << 10

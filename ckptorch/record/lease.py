@@ -13,9 +13,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ckptorch import durable
+from ckptorch.base import durable
+from ckptorch.base.processes import Identity
 from ckptorch.errors import CkptorchError, DamagedError, OwnedError
-from ckptorch.processes import Identity
 
 FORMAT = 1
 HEARTBEAT_S = 5.0

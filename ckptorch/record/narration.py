@@ -1,7 +1,7 @@
 """Events in words, for logs and for people who follow a job."""
 
+from ckptorch.base.units import format_duration, format_size
 from ckptorch.record import events as e
-from ckptorch.spec.units import format_duration, format_size
 
 _SETBACKS: dict[e.SetbackKind, str] = {
     "save": "a checkpoint failed",

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from ckptorch import durable
+from ckptorch.base import durable
 from ckptorch.errors import CkptorchError
 
 FORMAT = 1

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ckptorch.api.status import statuses
-from ckptorch.api.watching import open_job
+from ckptorch.control.status import open_job
 from ckptorch.record.journal import Journal
 from ckptorch.report import sections
 from ckptorch.report.history import History

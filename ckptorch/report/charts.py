@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
+from ckptorch.base.units import DAY, HOUR, MINUTE, format_duration
 from ckptorch.report.markup import tag
-from ckptorch.spec.units import DAY, HOUR, MINUTE, format_duration
 
 _WIDTH, _LEFT, _RIGHT, _LANE = 960, 84, 24, 30
 _TIME_STEPS = (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ckptorch.api.status import ACTIVE, Status
+from ckptorch.control.status import ACTIVE, Status
 from ckptorch.record import events as e
 
 Use = Literal["useful", "redone", "saving", "starting", "queued", "paused"]

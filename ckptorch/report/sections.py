@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from xml.etree.ElementTree import Element
 
-from ckptorch.api.status import Status
+from ckptorch.base.units import format_duration, format_size
+from ckptorch.control.status import Status
 from ckptorch.record import events as e
 from ckptorch.record.narration import narrate
 from ckptorch.report import charts
@@ -13,7 +14,6 @@ from ckptorch.report.charts import Mark
 from ckptorch.report.history import Fault, History, Stay, Use
 from ckptorch.report.markup import Child, section, table, tag
 from ckptorch.spec.model import JobSpec
-from ckptorch.spec.units import format_duration, format_size
 
 _USES: dict[Use, str] = {
     "useful": "useful work",

@@ -2,12 +2,12 @@
 
 from xml.etree.ElementTree import Element
 
-from ckptorch.api.status import Status
+from ckptorch.control.status import Status, TrialStatus
 from ckptorch.report import charts
 from ckptorch.report.markup import section, tag
 from ckptorch.report.sections import legend, listing
 from ckptorch.sweep.policies.asha import rungs
-from ckptorch.sweep.results import Results, TrialStatus, ranked
+from ckptorch.sweep.results import Results, ranked
 
 _STYLES = {"useful": "best", "saving": "completed", "queued": "others"}
 

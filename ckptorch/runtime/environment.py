@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
+from ckptorch.base.processes import describe_status, log_tail
 from ckptorch.errors import InputError
-from ckptorch.processes import describe_status, log_tail
 from ckptorch.spec.model import JobSpec
 
 # From /proc, because Python adds a locale variable to its own environment.

@@ -10,25 +10,25 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from ckptorch import registry
-from ckptorch.engine import Installation, Readiness, SelfSaving
+from ckptorch.base.open_files import Holdings
+from ckptorch.base.paths import PathMap, empty_directory, is_within
+from ckptorch.base.processes import log_tail
 from ckptorch.errors import EngineError, UnfitNodeError
-from ckptorch.files.holdings import Holdings
 from ckptorch.files.keeper import FileKeeper
-from ckptorch.files.paths import PathMap, is_within
-from ckptorch.group.layout import is_one_image, raise_if_killed
-from ckptorch.group.one_image import Group
-from ckptorch.processes import log_tail
 from ckptorch.record.events import Saved
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.pulse import Activity
+from ckptorch.record.worker_layout import is_one_image, raise_if_killed
 from ckptorch.runtime import fitness
 from ckptorch.runtime.environment import Environment
-from ckptorch.runtime.image import ImageSource, StoredImage, empty_directory
+from ckptorch.runtime.group_shell import Group
+from ckptorch.runtime.image import ImageSource, StoredImage
 from ckptorch.runtime.manifest import Manifest
 from ckptorch.runtime.scratch import Scratch, places, scratch_path
 from ckptorch.runtime.stage import JobStage
 from ckptorch.sandbox.container import Container, NamespaceError
+from ckptorch.sdk import registry
+from ckptorch.sdk.engine import Installation, Readiness, SelfSaving
 from ckptorch.store import Store
 
 _SHM = "/dev/shm"

@@ -10,8 +10,8 @@ from pathlib import Path
 from blake3 import blake3
 from msgspec import Struct
 
+from ckptorch.base.paths import PathMap
 from ckptorch.errors import UnfitNodeError
-from ckptorch.files.paths import PathMap
 
 # Programs choose their code by these once, at start. The other flags concern only the kernel.
 _X86_INSTRUCTIONS = re.compile(

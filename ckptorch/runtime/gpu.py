@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import psutil
 
-from ckptorch.engine import Engine, Objection
 from ckptorch.errors import InputError
+from ckptorch.sdk.engine import Engine, Objection
 from ckptorch.spec.model import JobSpec
 
 # Schedulers name the GPUs of an allocation in these, and write one of `_NONE` for no GPU.

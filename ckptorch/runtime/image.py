@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ckptorch.files.paths import remove_tree
 from ckptorch.store import Blob, Store, Writer
 
 _WIDE_PIPE_BYTES = 1 << 20
@@ -82,8 +81,3 @@ class ImageSource:
                 pass  # The engine needs no more, or has a failure of its own to report.
             except Exception as error:
                 self._failure = error  # Before the pipe closes and the engine fails of that.
-
-
-def empty_directory(directory: Path) -> None:
-    for path in directory.iterdir():
-        remove_tree(path) if path.is_dir() else path.unlink()

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ckptorch import durable
+from ckptorch.base import durable
 from ckptorch.files.entry import Entry
 from ckptorch.record.events import Saved
 from ckptorch.runtime.fitness import Needs

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ckptorch.engine import Trait
 from ckptorch.errors import InputError
 from ckptorch.runtime import gpu
 from ckptorch.runtime.environment import shell
+from ckptorch.sdk.engine import Trait
 from ckptorch.spec.model import JobSpec
 
 _PYTORCH = re.compile(rb"^\s*(import|from)\s+(torch|lightning|pytorch_lightning)\b", re.MULTILINE)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
+from ckptorch.base.paths import remove_tree
+from ckptorch.base.processes import wait_until
 from ckptorch.errors import OwnedError, UnfitNodeError
-from ckptorch.files.paths import remove_tree
-from ckptorch.processes import wait_until
 from ckptorch.record.jobdir import JobDirectory
 
 MARKER = "CKPTORCH_SCRATCH"

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ckptorch import registry
-from ckptorch.engine import Installation, Traits
 from ckptorch.errors import EngineError, InputError, UnfitNodeError
 from ckptorch.runtime import program, selftest
 from ckptorch.runtime.environment import Environment
 from ckptorch.runtime.execution import Means
 from ckptorch.runtime.manifest import Manifest
+from ckptorch.sdk import registry
+from ckptorch.sdk.engine import Installation, Traits
 from ckptorch.spec.model import JobSpec
 
 

@@ -9,14 +9,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ckptorch import durable, native
-from ckptorch.engine import Installation
+from ckptorch import native
+from ckptorch.base import durable
+from ckptorch.base.processes import boot_id, wait_until
 from ckptorch.errors import CkptorchError, EngineError
-from ckptorch.processes import boot_id, wait_until
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.runtime.environment import Environment
 from ckptorch.runtime.execution import Execution, Means, execute
 from ckptorch.runtime.manifest import read_manifest
+from ckptorch.sdk.engine import Installation
 from ckptorch.spec.model import CheckpointPolicy, JobSpec
 
 FORMAT = 1

@@ -8,12 +8,12 @@ from pathlib import Path
 import psutil
 
 from ckptorch import native
-from ckptorch.engine import Installation
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.runtime.environment import Environment, argv_of
 from ckptorch.runtime.scratch import MARKER, Scratch
 from ckptorch.sandbox.container import Container
 from ckptorch.sandbox.init import LAST_PID
+from ckptorch.sdk.engine import Installation
 
 
 class JobStage:

@@ -1,1 +1,1 @@
-"""Job files. Importing this package stays cheap: only `load` and its helpers need YAML."""
+"""A job as typed values, and the kinds of value that a job-file key can take."""

@@ -5,19 +5,27 @@ A reader raises InputError with the cause and the way out; its caller adds the p
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar, TypeVar, get_type_hints
 
+import msgspec
+from msgspec import Struct
+
+from ckptorch.base.units import DAY, MIB, parse_duration, parse_size
 from ckptorch.errors import InputError
+from ckptorch.spec.model import JobSpec
 from ckptorch.spec.tree import Items, Node, Table, Text, did_you_mean
-from ckptorch.spec.units import DAY, MIB, parse_duration, parse_size
 
 # An editor's YAML guesses types, so wherever text is wanted it may see a number or a boolean.
 SCALAR = ("string", "number", "boolean")
 TEXT_SCHEMA: Mapping[str, object] = {"type": SCALAR}
 LIST_SCHEMA: Mapping[str, object] = {"type": (*SCALAR, "array"), "items": TEXT_SCHEMA}
 
+COMMA_ADVICE = "Inside [] or {}, put a value that holds a comma in quotes"
+
+_O = TypeVar("_O", bound="Options")
 _LONGEST_TEXT_BYTES = 100 * 1024  # Linux passes a program no argument or variable over 128 KiB
 _LONGEST_S = 3650 * DAY
 _LARGEST_BYTES = 1 << 50
@@ -29,6 +37,39 @@ class Kind:
     schema: Mapping[str, object]
     check_entry_name: Callable[[str], None] | None = None
     """Set for a table whose names the user chooses; `read` then reads one entry's value."""
+
+
+@dataclass(frozen=True, eq=False)
+class Key:
+    """One key of a job file. Loading, `--set`, suggestions and the JSON Schema all follow it."""
+
+    kind: Kind
+    description: str
+    mistaken_as: tuple[str, ...] = ()
+    """What people write instead. These only improve the suggestion."""
+    suffix: str = ""
+    """What the model's field adds to the key's name: its unit."""
+
+
+class Options(Struct, frozen=True):
+    """The job-file keys of one backend. Annotate each field of a subclass with its `Key`."""
+
+    section: ClassVar[str]
+    """The backend's name, under which its keys stand in a job file."""
+
+    @classmethod
+    def of(cls: type[_O], spec: JobSpec) -> _O:
+        return msgspec.convert(spec.options.get(cls.section, {}), cls)
+
+    @classmethod
+    def keys(cls) -> dict[str, Key]:
+        """By the field's name."""
+        hints = get_type_hints(cls, include_extras=True)
+        return {field: hints[field].__metadata__[0] for field in cls.__struct_fields__}
+
+    def problems(self, spec: JobSpec) -> Iterable[tuple[str, str]]:
+        """Checks that involve several keys. Yields the dotted key at fault, and the message."""
+        return ()
 
 
 def text(node: Node) -> str:

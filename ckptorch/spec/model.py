@@ -4,8 +4,10 @@ These values are stored in a job's directory, so a field is never renamed or rem
 one has a default.
 """
 
-from typing import Literal
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 Auto = Literal["auto"]
@@ -37,23 +39,9 @@ class Limits(Struct, frozen=True):
     total_time_s: float | None = None
 
 
-class SlurmOptions(Struct, frozen=True):
-    partition: str | None = None
-    """One name, or several joined by commas."""
-    account: str | None = None
-    qos: str | None = None
-    time_min_s: float | Auto | None = None
-    options: tuple[str, ...] = ()
-
-
-class HtcondorOptions(Struct, frozen=True):
-    transfer: bool | Auto = "auto"
-    inputs: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
-    options: dict[str, str] = {}
-
-
 class SignalOptions(Struct, frozen=True):
+    """For programs that save themselves. Groups and sweeps read these too, not only an engine."""
+
     send: str = "USR1"
     """A signal's name without SIG, or `none`."""
     resume: str | tuple[str, ...] | None = None
@@ -137,8 +125,6 @@ class JobSpec(Struct, frozen=True):
     resources: Resources = Resources()
     checkpoint: CheckpointPolicy = CheckpointPolicy()
     limits: Limits = Limits()
-    slurm: SlurmOptions = SlurmOptions()
-    htcondor: HtcondorOptions = HtcondorOptions()
     signal: SignalOptions = SignalOptions()
     hooks: Hooks = Hooks()
     array: Array | None = None
@@ -147,6 +133,32 @@ class JobSpec(Struct, frozen=True):
     """If set, the job runs no command, but steers trials."""
     clonable: bool = False
     """Copies of its checkpoints are to be restored beside it."""
+    options: dict[str, dict[str, Any]] = {}
+    """By backend: the values of the keys that it declares. `Options.of` gives them their types."""
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "JobSpec":
+        """In job files and in job.json, each backend's section stands beside the core's keys."""
+        own = {name: fields[name] for name in cls.__struct_fields__ if name in fields}
+        own["options"] = {name: fields[name] for name in fields.keys() - own.keys()}
+        if sweep := own.get("sweep"):
+            own["sweep"] = sweep | {"job": cls.from_fields(sweep["job"])}
+        return msgspec.convert(own, cls)
+
+    def to_fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        if self.sweep:
+            fields["sweep"]["job"] = self.sweep.job.to_fields()
+        fields.update(fields.pop("options"))
+        return fields
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, backend):
+            """Released backends may read another's keys like this: `spec.slurm.partition`."""
+            if backend not in self.options:
+                raise AttributeError(backend)
+            return SimpleNamespace(**self.options[backend])
 
     @property
     def node_resources(self) -> Resources:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ckptorch.durable import sync_directory
+from ckptorch.base.durable import sync_directory
 
 
 def make_private_directory(path: Path) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from ckptorch import host
+from ckptorch.base import host
 from ckptorch.errors import DamagedError
 from ckptorch.store.blob import chunks_of
 from ckptorch.store.catalog import Catalog

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptorch.durable import sync_directory
+from ckptorch.base.durable import sync_directory
 from ckptorch.errors import DamagedError
 from ckptorch.store.files import create_private, make_private_directory, write_at
 from ckptorch.store.seal import seal, unseal

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import Protocol, TypeVar
 
-from ckptorch import host
+from ckptorch.base import host
 
 BATCH_BYTES = 2 << 20
 # Each thread holds a batch, and more threads would only queue for the GIL.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckptorch.durable import sync_directory
+from ckptorch.base.durable import sync_directory
 from ckptorch.errors import DamagedError
 from ckptorch.store.blob import digest_of
 from ckptorch.store.catalog import GONE, UNREADABLE, Catalog

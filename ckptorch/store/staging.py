@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ckptorch import host
+from ckptorch.base import host
 from ckptorch.errors import DamagedError
 from ckptorch.store.blob import digest_of
 from ckptorch.store.files import make_private_directory, read_at, write_at

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from ckptorch.durable import sync_directory
+from ckptorch.base.durable import sync_directory
 from ckptorch.errors import DamagedError
 from ckptorch.store.blob import Blob, Chunk, chunks_of, digest_of
 from ckptorch.store.catalog import UNREADABLE

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from ckptorch import host
-from ckptorch.durable import write_atomically
+from ckptorch.base import host
+from ckptorch.base.durable import write_atomically
 from ckptorch.errors import DamagedError
 from ckptorch.store.blob import CHUNK_RECORD, Blob, Chunk, blob_of, chunks_of, digest_of
 from ckptorch.store.catalog import Catalog

@@ -8,22 +8,20 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from ckptorch.errors import CkptorchError, OwnedError, SchedulerError
-from ckptorch.group.layout import has_own_members
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease, LeaseLostError
 from ckptorch.record.state import State
-from ckptorch.scheduler import Allocation, Placement
-from ckptorch.spec.model import JobSpec
-from ckptorch.submission import submission_for
+from ckptorch.sdk.scheduler import Allocation, Placement
 from ckptorch.supervisor import hooks, lifecycle
 from ckptorch.supervisor.attempts import Attempts
 from ckptorch.supervisor.lookout import Lookout
 from ckptorch.supervisor.saving import explain
+from ckptorch.supervisor.submission import submission_for
 
 
-class _Carrier(Protocol):
+class Carrier(Protocol):
     def run(self) -> e.Ended: ...
 
 
@@ -34,6 +32,7 @@ def supervise(
     admit: Callable[[Journal], bool],
     *,
     lease_wait_s: float = 0.0,
+    carrier: Callable[..., Carrier] = Attempts,
 ) -> State:
     """`admit` is called once this process owns the job, and says whether it is to run."""
     lookout = Lookout(allocation, job.requests, walltime_s)
@@ -46,7 +45,9 @@ def supervise(
             ended = lifecycle.before_allocation(journal.state, job.spec)
             if not ended:
                 journal.record(e.Began(_host(allocation), allocation.id if allocation else None))
-                ended = _with_cause(_carry(job, journal, lease, lookout, allocation), lookout)
+                ended = _with_cause(
+                    _carry(carrier, job, journal, lease, lookout, allocation), lookout
+                )
             lease.check()
             journal.record(replace(ended, at=time.time(), used_s=time.monotonic() - lookout.began))
             if ended.phase == "queued" and allocation:
@@ -72,6 +73,7 @@ def _with_cause(ended: e.Ended, lookout: Lookout) -> e.Ended:
 
 
 def _carry(
+    carrier: Callable[..., Carrier],
     job: JobDirectory,
     journal: Journal,
     lease: Lease,
@@ -79,26 +81,13 @@ def _carry(
     allocation: Allocation | None,
 ) -> e.Ended:
     try:
-        return _carrier(job.spec)(job, journal, lease, lookout, allocation).run()
+        return carrier(job, journal, lease, lookout, allocation).run()
     except LeaseLostError:
         raise
     except OwnedError as error:
         return e.Ended("paused", str(error))
     except (CkptorchError, OSError) as error:
         return e.Ended("failed", explain(error))
-
-
-def _carrier(spec: JobSpec) -> Callable[..., _Carrier]:
-    """The last three supervise other jobs, and so import this file."""
-    if not spec.sweep and not has_own_members(spec):
-        return Attempts
-    from ckptorch.group.independent import Independent
-    from ckptorch.group.lockstep import Lockstep
-    from ckptorch.sweep.controller import Controller
-
-    if spec.workers:
-        return Lockstep if spec.workers.recovery == "group" else Independent
-    return Controller
 
 
 def _requeue(job: JobDirectory, journal: Journal, allocation: Allocation) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ckptorch.base.processes import describe_status
 from ckptorch.errors import (
     CkptorchError,
     DamagedError,
@@ -15,16 +16,15 @@ from ckptorch.errors import (
     UnfitNodeError,
     WorkerDiedError,
 )
-from ckptorch.group.layout import is_rank
-from ckptorch.processes import describe_status
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease
+from ckptorch.record.worker_layout import is_rank
 from ckptorch.runtime import environment, selection
 from ckptorch.runtime.execution import Execution, Means, execute
 from ckptorch.runtime.manifest import Manifest, read_manifest
-from ckptorch.scheduler import Allocation
+from ckptorch.sdk.scheduler import Allocation
 from ckptorch.store import Store
 from ckptorch.supervisor import lifecycle, vitals
 from ckptorch.supervisor.lifecycle import Restore, Start

@@ -6,7 +6,7 @@ import subprocess
 import threading
 from contextlib import suppress
 
-from ckptorch.processes import describe_status
+from ckptorch.base.processes import describe_status
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import log
 from ckptorch.record.state import State

@@ -4,10 +4,10 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
+from ckptorch.base.units import format_duration
 from ckptorch.record import events as e
 from ckptorch.record.state import State
 from ckptorch.spec.model import JobSpec
-from ckptorch.spec.units import format_duration
 
 Stop = Literal["deadline", "evicted", "descheduled", "interrupted", "pause", "cancel"]
 """Why a running job has to stop. `descheduled` is a cancellation by the scheduler's own command."""

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckptorch.record.requests import Requests
-from ckptorch.scheduler import Allocation, Ending
+from ckptorch.sdk.scheduler import Allocation, Ending
 from ckptorch.supervisor.lifecycle import Stop
 
 WARNING = signal.SIGUSR1

@@ -6,13 +6,14 @@ from contextlib import suppress
 
 import psutil
 
-from ckptorch import host, registry
-from ckptorch.files.paths import remove_tree
+from ckptorch.base import host
+from ckptorch.base.paths import remove_tree
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
-from ckptorch.runtime import trial
+from ckptorch.runtime import rehearsal
 from ckptorch.runtime.execution import Execution
+from ckptorch.sdk import registry
 
 _AT_MOST_EVERY_S = 30 * 60
 _MOST_OVERHEAD = 0.01
@@ -75,7 +76,7 @@ class Rehearsals:
             ):
                 self.abort()
             return None
-        verdict = trial.read_verdict(self._finish())
+        verdict = rehearsal.read_verdict(self._finish())
         now = time.monotonic()
         self._next = now + max(_AT_MOST_EVERY_S, (now - self._began) / _MOST_OVERHEAD)
         if verdict.outcome == "proven":
@@ -107,8 +108,8 @@ class Rehearsals:
 
     def _begin(self) -> None:
         self._began = time.monotonic()
-        order = trial.Order(str(self._job.path), self._number, self._execution.means)
-        self._process = trial.begin(order)
+        order = rehearsal.Order(str(self._job.path), self._number, self._execution.means)
+        self._process = rehearsal.begin(order)
 
     def _finish(self) -> bytes:
         assert self._process and self._process.stdout

@@ -2,10 +2,10 @@
 
 import math
 
+from ckptorch.base.units import format_duration, format_size
 from ckptorch.record.events import Planned, Saved
 from ckptorch.record.state import State
 from ckptorch.spec.model import CheckpointPolicy
-from ckptorch.spec.units import format_duration, format_size
 
 # Until a save has been measured.
 _ASSUMED_BYTES_PER_S = 100e6

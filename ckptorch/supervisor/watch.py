@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ckptorch import registry
 from ckptorch.errors import EngineError
-from ckptorch.group.layout import is_rank
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease
 from ckptorch.record.requests import Request
+from ckptorch.record.worker_layout import is_rank
 from ckptorch.runtime.execution import Execution
 from ckptorch.runtime.gpu import DeviceWatch
+from ckptorch.sdk import registry
 from ckptorch.supervisor.health import Revival
 from ckptorch.supervisor.hooks import CheckpointHook
 from ckptorch.supervisor.lifecycle import Stop

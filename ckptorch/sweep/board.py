@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from ckptorch.base.durable import RecordLog
 from ckptorch.record.events import Phase
-from ckptorch.recordlog import RecordLog
 from ckptorch.spec.model import Metric
 from ckptorch.sweep.space import Params
 

@@ -9,27 +9,25 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
-from ckptorch.api.job import Job, park
-from ckptorch.api.output import last_lines
-from ckptorch.api.queues import Queues
-from ckptorch.api.status import statuses
-from ckptorch.api.watching import glance
+from ckptorch.base.output import last_lines
+from ckptorch.control import actions
+from ckptorch.control.status import glance, statuses
 from ckptorch.errors import CkptorchError, InputError
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease
-from ckptorch.scheduler import Allocation
+from ckptorch.sdk.batch import Queues
+from ckptorch.sdk.scheduler import Allocation
 from ckptorch.supervisor import lifecycle
 from ckptorch.supervisor.lifecycle import Stop
 from ckptorch.supervisor.lookout import Lookout
 from ckptorch.sweep import space, tpe
 from ckptorch.sweep.board import Board, Change, Created, Dismissed, Trial
-from ckptorch.sweep.control import stop_trials
 from ckptorch.sweep.policies import policy_for
 from ckptorch.sweep.policies.base import Decision, New
 from ckptorch.sweep.runner import Runner
-from ckptorch.sweep.trial_jobs import TrialJobs, trial_id
+from ckptorch.sweep.trial_jobs import TrialJobs, trial_id, trial_paths
 
 _ERRANDS_AT_ONCE = 16
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 0.05, 1.0
@@ -75,12 +73,12 @@ class Controller:
                 stop = self._steer_until_stopped()
         except (CkptorchError, OSError):
             self._lease.check()
-            stop_trials(self._job, park)
+            actions.stop_all(trial_paths(self._job), "park")
             raise
         if not stop:
             return self._outcome()
         if stop == "descheduled":
-            stop_trials(self._job, Job.cancel)
+            actions.stop_all(trial_paths(self._job), "cancel")
         used_s, requeues = time.monotonic() - self._lookout.began, self._allocation is not None
         return lifecycle.after_stop(
             self._journal.state, self._job.spec, stop, used_s=used_s, can_requeue=requeues

@@ -5,28 +5,11 @@ import io
 import math
 from collections.abc import Sequence
 
-from msgspec import Struct
-
-from ckptorch.record.events import Phase
+from ckptorch.control.status import TrialStatus
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.sweep.board import Board, Trial
-from ckptorch.sweep.space import Value, typed
-
-
-class TrialStatus(Struct, frozen=True, kw_only=True):
-    id: str
-    params: dict[str, Value]
-    state: Phase
-    reason: str | None
-    exit_code: int | None
-    step: float | None
-    value: float | None
-    """At that step. None if there is none yet, or it is not a number."""
-    restores: int
-    parent: str | None
-    cloned_at: float | None
-    """The last step that it has from its parent."""
+from ckptorch.sweep.space import typed
 
 
 class Results:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 
-from ckptorch.api.job import Job, park, retire
-from ckptorch.api.status import ACTIVE, Status
+from ckptorch.control import actions
+from ckptorch.control.status import ACTIVE, Status
 from ckptorch.errors import OwnedError, SchedulerError
 from ckptorch.record.journal import log
 from ckptorch.sweep.board import Board, Closed, Measured, Trial
@@ -87,20 +87,20 @@ class Runner:
         if trial.dismissal:
             self._retire()
         elif not trial.wants_to_run and not trial.is_parked:
-            self._send(lambda: park(Job(self.path)))
+            self._send(lambda: actions.stop(self.path, "park"))
         elif trial.wants_to_run and trial.is_parked and self._fruitless_starts > retries:
             reason = f"It stopped again and again. {status.reason}"
             self._board.record([Closed(trial.id, "failed", reason, None, status.restores)])
         elif trial.wants_to_run and trial.is_parked and slot_is_free:
             self._fruitless_starts += 1
             self._has_started = self.holds_a_slot = True
-            self._send(Job(self.path).resume)
+            self._send(lambda: actions.resume(self.path))
             return True
         return False
 
     def _retire(self) -> None:
         self._retired = True
-        self._send(lambda: retire(Job(self.path), self.trial.dismissal or ""))
+        self._send(lambda: actions.retire(self.path, self.trial.dismissal or ""))
 
     def _send(self, errand: Callable[[], object]) -> None:
         """A pause may take minutes, during which other trials need watching."""

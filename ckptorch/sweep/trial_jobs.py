@@ -9,19 +9,21 @@ from pathlib import Path
 
 from msgspec.structs import astuple, replace
 
+from ckptorch.base.paths import is_within
 from ckptorch.errors import CkptorchError, InputError
 from ckptorch.files.ledger import Ledger
-from ckptorch.files.paths import is_within
+from ckptorch.jobfile.placeholders import fill, fill_command, fill_script
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory, View, fix_view
 from ckptorch.record.journal import Journal, log
+from ckptorch.sdk import registry
+from ckptorch.spec.kinds import PATTERNS
 from ckptorch.spec.model import JobSpec, Sweep
 from ckptorch.store import Store
 from ckptorch.supervisor.lifecycle import fallback_point
-from ckptorch.sweep.board import Trial
+from ckptorch.sweep.board import Board, Trial
 from ckptorch.sweep.metrics import Reader
 from ckptorch.sweep.space import sample, typed
-from ckptorch.sweep.template import fill, fill_command, fill_script
 
 _PARAMS = "params.json"
 _OWNER = "CKPTORCH_SWEEP"
@@ -43,19 +45,24 @@ def _spec(sweep: Sweep, trial: Trial) -> JobSpec:
     resume = job.signal.resume and fill_command(job.signal.resume, values)
     env = {name: fill(text, values) for name, text in job.env.items()}
     literal = {name: glob.escape(text) for name, text in values.items()}
-    saving, condor, workers = job.checkpoint, job.htcondor, job.workers
+    saving, workers = job.checkpoint, job.workers
     if workers and workers.leader:
         workers = replace(workers, leader=fill_command(workers.leader, values))
 
     def globs(patterns: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(fill(pattern, literal) for pattern in patterns)
 
+    options = {backend: dict(fields) for backend, fields in job.options.items()}
+    for backend, declared in registry.options().items():
+        for field, key in declared.keys().items():
+            if key.kind is PATTERNS and field in options.get(backend, ()):
+                options[backend][field] = globs(options[backend][field])
     return replace(
         job,
         name=trial.id,
         setup=job.setup and fill_script(job.setup, values),
         checkpoint=replace(saving, files=globs(saving.files), ignore=globs(saving.ignore)),
-        htcondor=replace(condor, inputs=globs(condor.inputs), outputs=globs(condor.outputs)),
+        options=options,
         workers=workers,
         command=(trial.parent and resume) or fill_command(job.command, values),
         signal=replace(job.signal, resume=resume),
@@ -177,3 +184,15 @@ def resting_checkpoint(job: Path) -> int | None:
     """The one in which it stopped, if it would go on from there."""
     state = Journal.at_a_glance(job).state
     return state.undisturbed if state.undisturbed == fallback_point(state) else None
+
+
+def trial_paths(job: JobDirectory) -> list[Path]:
+    """The directories of the trials that exist so far. Empty if the job is not a sweep."""
+    if not job.spec.sweep:
+        return []
+    jobs, found = TrialJobs(job), []
+    for trial in Board(job.path, job.spec.sweep.metric).trials.values():
+        with suppress(InputError):  # Somebody else's job has the trial's name.
+            if jobs.exists(trial):
+                found.append(jobs.path(trial))
+    return found

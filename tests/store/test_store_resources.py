@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptorch import host
+from ckptorch.base import host
 from ckptorch.errors import DamagedError
 from ckptorch.store import Store, pack, staging
 from support.store import MIB, add, commit, disk_usage, load, noise, save, text
@@ -132,7 +132,7 @@ class TestStaging:
 MEASURE_GROWTH = """
 import sys
 from pathlib import Path
-from ckptorch import host
+from ckptorch.base import host
 from ckptorch.store import Store
 
 def peak():

@@ -10,7 +10,7 @@ from support.needs import CHECKOUT, require
 # The data of each lies beside it.
 MODELS = {
     "eight_schools": CHECKOUT / "examples" / "cmdstan" / "eight_schools.stan",
-    "shapes": CHECKOUT / "tests" / "stan" / "shapes.stan",
+    "shapes": CHECKOUT / "tests/backends/stan" / "shapes.stan",
 }
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptorch.scheduler import shown_id
+from ckptorch.sdk.scheduler import shown_id
 from support.jobs import User, program, wait_for
 
 STEPS = 12

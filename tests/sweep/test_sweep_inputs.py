@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 from ckptorch.errors import InputError
+from ckptorch.jobfile.placeholders import fill_command
+from ckptorch.jobfile.sweep_file import load_sweep
 from ckptorch.spec.model import Metric
-from ckptorch.spec.sweep_file import load_sweep
 from ckptorch.sweep.metrics import Reader
-from ckptorch.sweep.template import fill_command
 from ckptorch.sweep.trial_jobs import sampled_spec
 
 LOSS = Metric("val/loss", step="epoch")

@@ -9,14 +9,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePath
 
-from ckptorch import durable
-from ckptorch.durable import open_private
+from ckptorch.base import durable
+from ckptorch.base.durable import open_private
+from ckptorch.base.processes import describe_status, log_tail, python_command
 from ckptorch.errors import EXIT_FAILURE, EXIT_UNFINISHED, CkptorchError, UnfitNodeError
-from ckptorch.processes import describe_status, log_tail, python_command
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.lease import LeaseLostError
 from ckptorch_htcondor import terms
 from ckptorch_htcondor.chirp import Chirp
+from ckptorch_htcondor.options import HtcondorOptions
 from ckptorch_htcondor.transfer.lease import RemoteLease
 from ckptorch_htcondor.transfer.mirror import Mirror
 from ckptorch_htcondor.transfer.order import read_order
@@ -91,7 +92,7 @@ class Agent:
     def _finish(self, job: JobDirectory, workdir: Workdir) -> None:
         journal, outputs = job.journal(), []
         if journal.state.exit_code is not None:
-            outputs = workdir.outputs(job.spec.htcondor.outputs, journal.warn)
+            outputs = workdir.outputs(HtcondorOptions.of(job.spec).outputs, journal.warn)
         end = time.monotonic() + _LONGEST_OUTAGE_S
         while True:
             try:

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO
 
-from ckptorch.durable import open_private
+from ckptorch.base.durable import open_private
 from ckptorch_criu.install import installed_criu
 
 _SITE = f"runtime/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"

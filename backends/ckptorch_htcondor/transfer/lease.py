@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import PurePath
 
-from ckptorch import durable
+from ckptorch.base import durable
+from ckptorch.base.processes import Identity
 from ckptorch.errors import DamagedError
-from ckptorch.processes import Identity
 from ckptorch.record import lease
 from ckptorch_htcondor.chirp import Chirp
 

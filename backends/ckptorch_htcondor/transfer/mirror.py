@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
-from ckptorch.durable import open_private
+from ckptorch.base.durable import open_private
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import LOG
 from ckptorch.record.journal import Journal

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ckptorch import durable
+from ckptorch.base import durable
 from ckptorch.errors import InputError
 from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory
-from ckptorch.scheduler import Submission
+from ckptorch.sdk.scheduler import Submission
 from ckptorch.spec.model import JobSpec
 from ckptorch_htcondor import terms
+from ckptorch_htcondor.options import HtcondorOptions
 from ckptorch_htcondor.transfer.bundle import drafting, place_bundle
 
 FORMAT = 1
@@ -35,20 +36,24 @@ def read_order(folder: Path) -> Order:
 def prepare(submission: Submission) -> None:
     job, spec = JobDirectory(submission.directory), submission.spec
     folder = job.path / terms.FOLDER
-    for pattern in spec.htcondor.outputs:
+    for pattern in HtcondorOptions.of(spec).outputs:
         if _is_outside(pattern):
             raise InputError(
                 f"htcondor.outputs: {pattern} is outside the working directory, and only that "
                 "comes back from the node. Have the job write it there, and give a relative path."
             )
     # Saved processes may be halfway through reading the inputs, so those must not change.
-    packed = (folder / terms.ORDER).exists() and read_order(folder).inputs == spec.htcondor.inputs
+    packed = (folder / terms.ORDER).exists() and read_order(folder).inputs == HtcondorOptions.of(
+        spec
+    ).inputs
     if not (packed and job.journal().state.has_saved_work):
         _pack_inputs(spec, folder / terms.INPUTS, skipped=[job.path, job.checkpoints])
     place_bundle(folder / terms.RUNTIME, job.path.parent)
     for directory in (job.checkpoints, job.path / "requests"):
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    order = Order(str(job.path), str(job.checkpoints), spec.workdir, spec.htcondor.inputs)
+    order = Order(
+        str(job.path), str(job.checkpoints), spec.workdir, HtcondorOptions.of(spec).inputs
+    )
     durable.write_atomically(folder / terms.ORDER, durable.encode(order, FORMAT))
 
 
@@ -73,7 +78,7 @@ def _pack_inputs(spec: JobSpec, path: Path, skipped: list[Path]) -> None:
 def _inputs(spec: JobSpec) -> dict[str, str]:
     """By their names on the node. As in HTCondor, what lies outside arrives under its base name."""
     found: dict[str, str] = {}
-    for pattern in spec.htcondor.inputs:
+    for pattern in HtcondorOptions.of(spec).inputs:
         if not (names := matches(pattern, spec.workdir)):
             raise InputError(f"htcondor.inputs: nothing in {spec.workdir} matches {pattern}.")
         for match in names:

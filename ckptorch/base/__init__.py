@@ -1,0 +1,1 @@
+"""What every layer uses: durable writes, paths, processes, units and facts about the host."""

@@ -1,0 +1,1 @@
+"""Queues, pauses, resumes and cancels a job, and joins its record with the scheduler's view."""

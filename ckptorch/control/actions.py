@@ -1,0 +1,161 @@
+"""What can be done to an existing job: save it, pause it, cancel it, resume it and remove it."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from ckptorch.base.paths import remove_tree
+from ckptorch.control import queueing
+from ckptorch.control.status import glance, open_job
+from ckptorch.errors import CkptorchError, DamagedError, EngineError, InputError, OwnedError
+from ckptorch.record import events as e
+from ckptorch.record import index
+from ckptorch.record.jobdir import JobDirectory
+from ckptorch.record.journal import Journal
+from ckptorch.record.lease import Lease, current_owner
+from ckptorch.record.requests import Kind, Request
+
+ON_REQUEST = {"pause": "Paused on request.", "cancel": "Cancelled by `ckptorch cancel`."}
+_POLL_S = 0.1
+_STOPS_AT_ONCE = 16
+
+StopKind = Literal["pause", "park", "cancel"]
+FindTrials = Callable[[JobDirectory], Sequence[Path]]
+"""Lists the directories of a sweep's trials, which are stopped and removed with the sweep."""
+
+
+def checkpoint(path: Path) -> int:
+    """Ask a running job to save. Returns the checkpoint's number once it is durable."""
+    job, journal = glance(path)
+    request = job.requests.post("checkpoint")
+    try:
+        while True:
+            running = current_owner(path)
+            if answer := _answer_to(request, journal):
+                if answer.number is None:
+                    raise EngineError(f"The checkpoint failed: {answer.error}")
+                return answer.number
+            if not running:
+                raise CkptorchError(f"Job {job.name!r} stopped before it could save.")
+            time.sleep(_POLL_S / 5)
+    finally:
+        job.requests.withdraw(request)
+
+
+def stop(path: Path, kind: StopKind, trials: FindTrials = lambda _: ()) -> None:
+    """Pause or cancel a job, whether it is running or waits in a queue."""
+    job, cancels = open_job(path), kind == "cancel"
+    with _take_over(job, kind):
+        journal = job.journal()
+        state = journal.state
+        if state.ticket or (cancels and state.phase == "paused"):
+            queueing.dequeue(state)
+            reason = ON_REQUEST["cancel" if cancels else "pause"]
+            journal.record(e.Ended("cancelled" if cancels else "paused", reason))
+        stop_all(trials(job), "cancel" if cancels else "park")
+
+
+def stop_all(paths: Sequence[Path], kind: StopKind) -> None:
+    """Stop those of the jobs that are queued or running, side by side."""
+    active = [path for path in paths if JobDirectory(path).journal().state.ticket]
+    with ThreadPoolExecutor(_STOPS_AT_ONCE) as pool:
+        list(pool.map(lambda path: stop(path, kind), active))
+
+
+def resume(path: Path, number: int | None = None) -> None:
+    """Queue a job again, to go on from its last good checkpoint or from checkpoint `number`."""
+    job = open_job(path)
+    with queueing.control(job):
+        journal = job.journal()
+        state = journal.state
+        queueing.refuse_if_queued(job, state)
+        job.refuse_shared_store()
+        if number is None and state.phase == "completed":
+            raise InputError(f"Job {job.name!r} has completed. --from N runs it again from N.")
+        if number is not None and number not in state.checkpoints:
+            kept = ", ".join(map(str, sorted(state.checkpoints))) or "none"
+            raise InputError(f"Job {job.name!r} has no checkpoint {number}. It has: {kept}.")
+        scheduler = queueing.choose_scheduler(job.spec)
+        if number is not None:
+            journal.record(e.Rewound(number))
+        index.remember(path)
+        queueing.enqueue(job, journal, scheduler)
+
+
+def retire(path: Path, reason: str) -> None:
+    """Stop a job for good, and free its checkpoints. One that has ended keeps its exit status."""
+    stop(path, "cancel")
+    job = open_job(path)
+    with Lease(path, "control"):
+        journal = job.journal()
+        if kept := tuple(journal.state.checkpoints):
+            journal.record(e.Removed(kept))
+        for store in (job.checkpoints, *path.glob("workers/*/checkpoints")):
+            remove_tree(store)
+        if journal.state.exit_code is None:
+            journal.record(e.Ended("stopped", reason))
+
+
+def remove(path: Path, trials: FindTrials = lambda _: ()) -> None:
+    """Delete a job's record, logs and checkpoints, unless it is queued or running."""
+    try:
+        job = open_job(path)
+    except DamagedError:
+        # The path may be a mistyped one, to somebody's own folder with a job.json in it.
+        if not ((path / "journal.log").is_file() and (path / "lease").is_dir()):
+            raise
+        with Lease(path, "control"):
+            _delete_directory(path)
+        return
+    with queueing.control(job):
+        queueing.refuse_if_queued(job, job.journal().state)
+        for trial in trials(job):
+            stop(trial, "cancel")
+            remove(trial)
+        discard(job)
+
+
+def discard(job: JobDirectory) -> None:
+    """Delete a job without any check. Only for one that nobody else can be using."""
+    has_store_elsewhere = job.spec.checkpoint.dir and not job.store_owner()
+    _delete_directory(job.path)
+    if has_store_elsewhere:
+        remove_tree(job.checkpoints)
+
+
+def _delete_directory(path: Path) -> None:
+    # Renamed first, so that a job is never seen half removed.
+    hidden = path.with_name(f".removed-{os.urandom(6).hex()}")
+    path.rename(hidden)
+    index.forget(path)
+    remove_tree(hidden)
+
+
+@contextmanager
+def _take_over(job: JobDirectory, kind: Kind) -> Iterator[None]:
+    """Hold the job's lease, once its supervisor has done what is asked."""
+    _, journal = glance(job.path)
+    request = job.requests.post(kind)
+    with ExitStack() as held:
+        while True:
+            if not current_owner(job.path):  # Trying for the lease fails on a full disk.
+                with suppress(OwnedError):
+                    held.enter_context(Lease(job.path, "control"))
+                    break
+            if refusal := _answer_to(request, journal):
+                raise EngineError(
+                    f"Job {job.name!r} could not be saved, and runs on unless you `ckptorch "
+                    f"cancel` it: {refusal.error}"
+                )
+            time.sleep(_POLL_S)
+        job.requests.withdraw(request)
+        yield
+
+
+def _answer_to(request: Request, journal: Journal) -> e.Answered | None:
+    answers = (event for event in journal.catch_up() if isinstance(event, e.Answered))
+    return next((each for each in answers if each.token == request.token), None)

@@ -1,0 +1,1 @@
+"""Reads job files and sweep files into the typed values of `ckptorch.spec`."""

@@ -1,0 +1,218 @@
+"""Makes a JobSpec from a job file, a command line or Python values.
+
+The strongest source wins, key by key: `--set`, the job, its profile, the model's default.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
+
+from ckptorch.base.units import format_duration
+from ckptorch.errors import InputError
+from ckptorch.jobfile.keys import CORE_KEYS, job_keys
+from ckptorch.jobfile.names import name_for_command, valid_name
+from ckptorch.jobfile.profiles import find_profile
+from ckptorch.jobfile.settings import (
+    Keys,
+    Overrides,
+    Setting,
+    Settings,
+    apply_overrides,
+    read_settings,
+)
+from ckptorch.jobfile.yaml_reader import read_file
+from ckptorch.sdk import registry
+from ckptorch.spec.model import JobSpec, Workers
+from ckptorch.spec.tree import Node, Place, Table, from_python, is_null
+
+_NOT_IN_A_PROFILE = ("name", "command", "profile")
+_STREAM = re.compile(r"/dev/stdin|/(dev|proc/self)/fd/[0-9]+")
+
+
+def load_job(path: Path, overrides: Overrides = ()) -> JobSpec:
+    """The job in a job file."""
+    path = Path(os.path.expanduser(path))
+    root = read_file(path)
+    if is_sweep(root):
+        raise root.place.error("this is a sweep file. Use `ckptorch sweep`")
+    name = None if _STREAM.fullmatch(str(path)) else valid_name(path.stem)
+    return _resolve(root, folder_of(path), overrides, name)
+
+
+def folder_of(path: Path) -> Path:
+    """What a job file's paths are relative to. One that comes through a pipe lies nowhere."""
+    return Path.cwd() if _STREAM.fullmatch(str(path)) else path.parent
+
+
+def name_in_file(path: Path) -> str:
+    """Of a job or a sweep. The rest of the file may have been spoilt since it was submitted."""
+    root = read_file(path)
+    entries = {key.value: node for key, node in root.entries} if isinstance(root, Table) else {}
+    if "command" not in entries and not is_sweep(root):
+        raise root.place.error("this is no job file. Give the job's name")
+    if "name" not in entries or is_null(entries["name"]):
+        return valid_name(path.stem)
+    return str(CORE_KEYS["name"].kind.read(entries["name"]))
+
+
+def is_sweep(root: Node) -> bool:
+    return isinstance(root, Table) and any(key.value == "space" for key, _ in root.entries)
+
+
+def job_from_command(command: Sequence[str], workdir: Path, overrides: Overrides = ()) -> JobSpec:
+    """The job that runs `command` as is, in `workdir`."""
+    words = command if isinstance(command, str) else tuple(command)
+    return _resolve(from_python({"command": words}, Place("command line")), workdir, overrides)
+
+
+def job_from_mapping(
+    values: Mapping[str, object], base: Path, overrides: Overrides = ()
+) -> JobSpec:
+    """The job that a file in the directory `base` with these keys would describe."""
+    return _resolve(from_python(values, Place("job")), base, overrides)
+
+
+def _resolve(root: Node, base: Path, overrides: Overrides, name: str | None = None) -> JobSpec:
+    own = apply_overrides(read_settings(root, job_keys()), overrides, job_keys())
+    return job_from_settings(own, root.place, base, name)
+
+
+def job_from_settings(given: Settings, place: Place, base: Path, name: str | None) -> JobSpec:
+    base, own = Path(os.path.expanduser(base)), without_nulls(given)
+    if "command" not in own:
+        raise place.error("there is no command. Add one, such as `command: python train.py`")
+    settings = _profile(own.pop("profile", None)) | own
+    settings.setdefault("workdir", Setting(Path(), place))
+    fields = nested_fields(settings, job_keys(), base)
+    if "name" not in fields:
+        command = fields["command"]
+        words = command.split() if isinstance(command, str) else command
+        fields["name"] = name or name_for_command(words)
+    for section, options in registry.options().items():  # So that the defaults are stored too.
+        fields[section] = asdict(msgspec.convert(fields.get(section, {}), options))
+    job = JobSpec.from_fields(fields)
+    _check_whole(job, settings)
+    check_backend_options(job, settings, place)
+    return job
+
+
+def check_backend_options(job: JobSpec, settings: Mapping[str, Setting], top: Place) -> None:
+    for options in registry.options().values():
+        for key, message in options.of(job).problems(job):
+            raise (settings[key].place if key in settings else top).error(message)
+
+
+def without_nulls(settings: Settings) -> dict[str, Setting]:
+    return {name: setting for name, setting in settings.items() if setting}
+
+
+def _profile(choice: Setting | None) -> dict[str, Setting]:
+    if choice is None:
+        return {}
+    path = find_profile(str(choice.value), choice.place)
+    settings = without_nulls(read_settings(read_file(path), job_keys()))
+    for name in _NOT_IN_A_PROFILE:
+        if name in settings:
+            raise settings[name].place.error(f"a profile cannot set {name}. Set it in the job")
+    return settings
+
+
+def nested_fields(settings: Mapping[str, Setting], keys: Keys, base: Path) -> dict[str, Any]:
+    """The settings, nested and named as the model has them."""
+    fields: dict[str, Any] = {}
+    for name, setting in settings.items():
+        if name in keys:
+            *parents, field = (name + keys[name].suffix).split(".")
+        else:
+            table = next(key for key in keys if name.startswith(f"{key}."))
+            parents, field = table.split("."), name.removeprefix(f"{table}.")
+        target = fields
+        for parent in parents:
+            target = target.setdefault(parent, {})
+        value = setting.value
+        target[field] = _absolute(base / value) if isinstance(value, Path) else value
+    return fields
+
+
+def _absolute(path: Path) -> str:
+    # Links are kept, since a site's /home or /scratch may lead elsewhere on another node. Only
+    # `..` needs them followed.
+    absolute = os.path.realpath(path) if ".." in path.parts else os.path.abspath(path)
+    try:
+        absolute.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"the path {absolute!a} is not UTF-8. Rename that directory") from None
+    return absolute
+
+
+def _check_whole(job: JobSpec, settings: Mapping[str, Setting]) -> None:
+    if not os.path.isdir(job.workdir):
+        raise settings["workdir"].place.error(
+            f"workdir: {job.workdir} is not a directory. Create it, or correct the path"
+        )
+    _check_backends(job, settings)
+    _check_shell_habits(job, settings)
+    if job.workers:
+        _check_workers(job, job.workers, settings)
+    if job.walltime_s is None:
+        return
+    walltime = f"the walltime of {format_duration(job.walltime_s)}"
+    margin = job.checkpoint.margin_s
+    if isinstance(margin, float) and margin >= job.walltime_s:
+        raise settings["checkpoint.margin"].place.error(
+            f"checkpoint.margin: {format_duration(margin)} leaves nothing of {walltime} "
+            "to work in. Shorten it, or write auto"
+        )
+
+
+def _check_backends(job: JobSpec, settings: Mapping[str, Setting]) -> None:
+    for kind, name in (("engine", job.engine), ("scheduler", job.scheduler)):
+        try:
+            if name != "auto":
+                registry.check_name(kind, name)
+        except InputError as error:
+            raise settings[kind].place.error(str(error)) from None
+
+
+def _check_shell_habits(job: JobSpec, settings: Mapping[str, Setting]) -> None:
+    """What only a shell would understand, in places that no shell reads."""
+    for name, value in job.env.items():
+        if name.endswith("PATH") and re.search(rf"\$\{{?{name}\b", value):
+            raise settings[f"env.{name}"].place.error(
+                f"env.{name}: values stay as typed, so ${name} would not be expanded. "
+                f"Write `setup: export {name}={value}` instead"
+            )
+    if isinstance(job.command, str) or os.path.exists(Path(job.workdir, job.command[0])):
+        return
+    first, *more = job.command[0].split()
+    if "/" in first and not os.path.isfile(Path(job.workdir, first)):
+        return  # A path with a space, perhaps one that only the compute nodes have.
+    if more or re.match(r"\w+=", first):
+        raise settings["command"].place.error(
+            f"command: no shell reads this, so {job.command[0][:80]!r} would be a program's name. "
+            "Give each word by itself, or `sh -c 'LINE'`; in a job file, one string will do"
+        )
+
+
+def _check_workers(job: JobSpec, workers: Workers, settings: Mapping[str, Setting]) -> None:
+    if workers.nodes > workers.count:
+        raise settings["workers.nodes"].place.error(
+            "workers.nodes: that is more than there are workers. Lower it, or raise workers.count"
+        )
+    if workers.recovery == "worker":
+        return
+    if workers.nodes > 1 and registry.images_processes(job.engine):
+        raise settings["workers.nodes"].place.error(
+            "a group on several nodes cannot be saved as a process image, since its connections "
+            "between nodes would not survive a restore. Set `engine: signal` and let the ranks "
+            "save themselves, or keep the group on one node"
+        )
+    if job.signal.send == "none":
+        raise settings["signal.send"].place.error(
+            "signal.send: the ranks of a group must save together, which takes a signal. Name one"
+        )

@@ -1,0 +1,89 @@
+"""A group as one job: a shell starts the members, and an engine saves them all as one cut."""
+
+import shlex
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ckptorch.errors import EngineError
+from ckptorch.record import worker_layout
+from ckptorch.record.jobdir import JobDirectory
+from ckptorch.runtime.environment import argv_of
+from ckptorch.runtime.scratch import Scratch
+from ckptorch.sandbox.container import Container
+
+_FOR_PYTORCH = {
+    "GLOO_SOCKET_IFNAME": "lo",  # The host's name does not lead to the group's own network.
+    "USE_LIBUV": "0",  # libuv opens an io_uring, which CRIU (4.2) cannot dump.
+}
+_NOTE_PID = 'echo $$ >"$0" && exec "$@"'
+
+
+class Group:
+    """Each member leaves its pid and its status in files that are saved with the job."""
+
+    def __init__(self, job: JobDirectory, scratch: Scratch, container: Container) -> None:
+        assert job.spec.workers
+        self._job = job
+        self._workers = job.spec.workers
+        self._scratch = scratch
+        self._container = container
+        self._members = worker_layout.members(self._workers)
+        self._verdict_at: float | None = None
+        for member in self._members:
+            worker_layout.member_directory(job.path, member).mkdir(parents=True, exist_ok=True)
+        worker_layout.link_logs(job)
+
+    def command(self) -> str:
+        return "\n".join(["exec >/dev/null 2>&1", *map(self._line, self._members), "wait"])
+
+    def exit_status(self, *, all_ended: bool) -> int | None:
+        """The first failure, or 0 once every rank has succeeded. Raises if one was killed."""
+        ended = {m: status for m in self._members if (status := self._read(m, "exit")) is not None}
+        for member, status in ended.items():
+            worker_layout.raise_if_killed(status, member)
+        failure = next(filter(None, ended.values()), 0)
+        if not failure and ended.keys() < {*ended, *worker_layout.ranks(self._workers)}:
+            return None
+        wait_s = worker_layout.VERDICT_DELAY_S if failure else worker_layout.LEADERS_GRACE_S
+        self._verdict_at = self._verdict_at or time.monotonic() + wait_s
+        is_over = all_ended or len(ended) == len(self._members)
+        return failure if is_over or time.monotonic() > self._verdict_at else None
+
+    def check_cut(self) -> None:
+        """The job must be frozen."""
+        # All are named: the one that died first often takes others with it.
+        if ended := [f"worker {member}" for member in self._members if self._has_failed(member)]:
+            raise EngineError(f"{' and '.join(ended)} had ended when the group was frozen")
+
+    def _has_failed(self, member: str) -> bool:
+        pid, status = self._read(member, "pid"), self._read(member, "exit")
+        return bool(status or (status is None and pid and not self._is_alive(pid)))
+
+    def _line(self, member: str) -> str:
+        job, notes = self._job, self._scratch.inside.members
+        command = self._workers.leader if member == worker_layout.LEADER else job.spec.command
+        assert command
+        told = {name: text for name, text in _FOR_PYTORCH.items() if name not in job.spec.env}
+        told |= worker_layout.variables(job, self._workers, member, "127.0.0.1")
+        argv = [
+            *("env", *map("=".join, told.items())),
+            *("/bin/sh", "-c", _NOTE_PID, str(notes / f"{member}.pid")),
+            *argv_of(command),
+        ]
+        logs = worker_layout.member_directory(Path(job.view().directory), member)
+        out, err, report = (
+            shlex.quote(str(path))
+            for path in (logs / job.stdout.name, logs / job.stderr.name, notes / f"{member}.exit")
+        )
+        return f"{{ {shlex.join(argv)} >>{out} 2>>{err}; echo $? >{report}; }} &"
+
+    def _read(self, member: str, what: str) -> int | None:
+        with suppress(FileNotFoundError, ValueError):
+            return int((self._scratch.members / f"{member}.{what}").read_text())
+        return None
+
+    def _is_alive(self, pid: int) -> bool:
+        with suppress(OSError):
+            return b"\nState:\tZ" not in (self._container.root / f"proc/{pid}/status").read_bytes()
+        return False

@@ -1,0 +1,78 @@
+"""Finds engines and schedulers through entry points. Each is imported only when asked for."""
+
+import functools
+from contextlib import suppress
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from ckptorch.errors import InputError
+from ckptorch.sdk.engine import Engine
+from ckptorch.sdk.scheduler import Scheduler
+from ckptorch.spec.kinds import Options
+
+
+def engine(name: str) -> Engine:
+    found: Engine = _load("engine", name)
+    return found
+
+
+def scheduler(name: str) -> Scheduler:
+    found: Scheduler = _load("scheduler", name)
+    return found
+
+
+def images_processes(name: str) -> bool:
+    """For a job's `engine`. `auto` chooses only among those that do."""
+    return name == "auto" or engine(name).images_processes
+
+
+def engines() -> dict[str, Engine]:
+    """Every engine, the highest priority first."""
+    found = _load_all("engine")
+    return dict(sorted(found.items(), key=lambda item: -(item[1].priority or 0)))
+
+
+def schedulers() -> dict[str, Scheduler]:
+    """Every scheduler, the highest priority first."""
+    found = _load_all("scheduler")
+    return dict(sorted(found.items(), key=lambda item: -item[1].priority))
+
+
+def options() -> dict[str, type[Options]]:
+    """The job-file keys that backends declare, by the section in which they stand."""
+    backends = (*_load_all("scheduler").values(), *_load_all("engine").values())
+    return {each.options.section: each.options for each in backends if hasattr(each, "options")}
+
+
+def names(kind: str) -> list[str]:
+    return list(_entry_points(kind))
+
+
+def check_name(kind: str, name: str) -> None:
+    """Without importing the backend. `kind` is `engine` or `scheduler`."""
+    if name not in (known := _entry_points(kind)):
+        raise InputError(f"There is no {kind} {name!r}. Choose auto, {', '.join(known)}.")
+
+
+def _load_all(kind: str) -> dict[str, Any]:
+    """A broken third-party backend troubles only the jobs that name it."""
+    found = {}
+    for name in _entry_points(kind):
+        with suppress(InputError):
+            found[name] = _load(kind, name)
+    return found
+
+
+@functools.cache
+def _entry_points(kind: str) -> dict[str, EntryPoint]:
+    found = {point.name: point for point in entry_points(group=f"ckptorch.{kind}s")}
+    return dict(sorted(found.items()))
+
+
+@functools.cache
+def _load(kind: str, name: str) -> Any:
+    check_name(kind, name)
+    try:
+        return _entry_points(kind)[name].load()()
+    except Exception as error:  # A third party's code may raise anything.
+        raise InputError(f"The {kind} {name!r} cannot be loaded: {error}. Reinstall it.") from error
