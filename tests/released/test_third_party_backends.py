@@ -46,7 +46,7 @@ def start_allocation(user, request, command):
         return subprocess.Popen(command, cwd=user.dir, env=env, **streams)
 
 
-@pytest.mark.parametrize("form", ["as-queued"])
+@pytest.mark.parametrize("form", ["as-queued", "module"])
 def test_a_queued_command_runs_and_is_requeued(user, environment, queue, form):
     command, keys = program("stepper", STEPS), {"walltime": "1h", "resources": {"cpus": 3}}
     user.allow(2)
