@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckptorch.errors import DamagedError
-from ckptorch.files.ledger import Ledger
+from ckptorch.files.file_log import FileLog
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.state import State
 from ckptorch.record.worker_layout import has_own_members, member_directory
@@ -13,7 +13,7 @@ from ckptorch.store import Store
 
 def verify(job: JobDirectory) -> Iterator[tuple[int, str | None]]:
     """Each kept checkpoint's number, with what is wrong with it. Safe beside a running job."""
-    journal, store, ledger = job.journal(), Store(job.checkpoints), Ledger(job.path)
+    journal, store, file_log = job.journal(), Store(job.checkpoints), FileLog(job.path)
     if has_own_members(job.spec):
         yield from _verify_members(job, journal.state)
         return
@@ -21,9 +21,9 @@ def verify(job: JobDirectory) -> Iterator[tuple[int, str | None]]:
         try:
             known = read_manifest(store, number).files
             store.verify(number)
-            for path, origin in ledger.origins.items():
+            for path, origin in file_log.origins.items():
                 if origin and origin.original and path not in known:
-                    for _ in ledger.contents(origin):
+                    for _ in file_log.contents(origin):
                         pass
         except DamagedError as error:
             journal.catch_up()

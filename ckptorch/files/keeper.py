@@ -1,19 +1,16 @@
-"""The one door to a running job's files: tracking, saving and rolling back."""
+"""What the runtime calls to track, save and roll back a job's files."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
 
 from ckptorch.base.open_files import Holdings
 from ckptorch.base.paths import PathMap, is_within
-from ckptorch.files.entry import Entry
-from ckptorch.files.ledger import Ledger
-from ckptorch.files.mailbox import Mailbox
+from ckptorch.files.file_log import FileLog
 from ckptorch.files.rollback import Rollback
-from ckptorch.files.snapshot import Files, Snapshot
-from ckptorch.files.tracker import Tracker
+from ckptorch.files.snapshot import Entry, Files, Snapshot
+from ckptorch.files.tracking import Mailbox, Tracker
 from ckptorch.spec.model import CheckpointPolicy
 from ckptorch.store import Store, Writer
 
@@ -34,15 +31,15 @@ class FileKeeper:
         policy: CheckpointPolicy,
         warn: Callable[[str], None],
     ) -> None:
-        self._asides = directory / "rolled-back"
+        self._rolled_back = directory / "rolled-back"
         self._store = store
         self._paths = paths
         self._private = private
         self._globs = policy.files
         self._warn = warn
-        self._ledger = Ledger(directory)
+        self._file_log = FileLog(directory)
         self._tracker = Tracker(
-            self._ledger,
+            self._file_log,
             paths,
             directory=paths.inside(os.path.realpath(directory)),
             workdir=workdir,
@@ -73,7 +70,9 @@ class FileKeeper:
                 "instead of replacing it, or list the program's outputs in checkpoint.files."
             )
         self._tracker.note_created(self._matching(self._globs))
-        self._tracker.note_found_open(holdings.written)
+        # A static program announces nothing, so its files are found by being open.
+        outside = self._paths.outside
+        self._tracker.note_unknown(p for p in holdings.written if os.path.isfile(outside(p)))
         origins = self._tracker.origins()
         private = [path for directory in self._private for path in self._paths.walk(directory)]
         snapshot.capture(writer, dict.fromkeys([*origins, *private]), origins, holdings)
@@ -89,29 +88,31 @@ class FileKeeper:
 
         `undisturbed` says that the job has not run since. Returns where displaced data was kept.
         """
-        in_force = {*globs, *self._ledger.globs.intersection(self._globs)}
+        in_force = {*globs, *self._file_log.globs.intersection(self._globs)}
         self._tracker.note_created(self._matching(in_force))
-        self._relist(files)
+        self._repair_file_log(files)
         origins = self._tracker.origins()
         wanted = origins | {path: was for path, was in files.items() if self._is_ours(path)}
         if undisturbed:
-            wanted = {path: was for path, was in wanted.items() if _bears_mark(path, was, origins)}
-        taken = [int(name) for name in _names_in(self._asides) if name.isdigit()]
-        aside = self._asides / str(max(taken, default=0) + 1)
-        rollback = Rollback(self._paths, self._store, self._ledger, aside, self._warn)
+            wanted = {
+                path: was for path, was in wanted.items() if _changed_by_job(path, was, origins)
+            }
+        taken = [int(path.name) for path in self._rolled_back.glob("*") if path.name.isdigit()]
+        aside = self._rolled_back / str(max(taken, default=0) + 1)
+        rollback = Rollback(self._paths, self._store, self._file_log, aside, self._warn)
         rollback.apply(wanted)
         self._tracker.note_before_change(self._matching(self._globs), any_size=True)
-        self._ledger.add_globs(self._globs)
+        self._file_log.add_globs(self._globs)
         self.remember(files)
         return aside if rollback.displaced else None
 
-    def _relist(self, files: Files) -> None:
-        """The job will not announce these again, even if their lines in the ledger are lost."""
+    def _repair_file_log(self, files: Files) -> None:
+        """The job will not announce these again, even if their lines in files.log are lost."""
         announced = filter(self._tracker.covers, filterfalse(self._is_private, files))
-        if lost := [path for path in announced if path not in self._ledger.origins]:
+        if lost := [path for path in announced if path not in self._file_log.origins]:
             self._tracker.note_unknown(lost)
             self._warn(
-                f"{self._ledger.path} has lost lines, so files that the job first changed after "
+                f"{self._file_log.path} has lost lines, so files that the job first changed after "
                 "this checkpoint may not be rolled back. Look for repeats in its newest outputs."
             )
 
@@ -125,18 +126,12 @@ class FileKeeper:
         return self._is_private(path) or self._tracker.covers(path)
 
 
-def _bears_mark(path: str, entry: Entry | None, origins: Mapping[str, Entry | None]) -> bool:
+def _changed_by_job(path: str, entry: Entry | None, origins: Mapping[str, Entry | None]) -> bool:
     """False for a lock file that came and went, or a database that was opened and only read:
     whatever has happened to those since was somebody else's doing."""
     if path not in origins:
         return True
     origin = origins[path]
     if entry and origin:
-        return entry.held or entry.kind != "file" or not entry.looks_like(origin)
+        return entry.held or entry.kind != "file" or not entry.same_size_and_time(origin)
     return bool(entry or origin)
-
-
-def _names_in(directory: Path) -> list[str]:
-    with suppress(FileNotFoundError):
-        return os.listdir(directory)
-    return []

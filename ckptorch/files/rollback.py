@@ -1,4 +1,4 @@
-"""Puts files back as they were. Whatever that displaces is first kept aside.
+"""Rolls files back. Whatever that removes or overwrites is first set aside.
 
 Every step compares what is there with what should be, so a rollback that was killed is simply
 run again.
@@ -14,21 +14,25 @@ from typing import BinaryIO
 
 from ckptorch.base.durable import open_private
 from ckptorch.base.paths import PathMap
-from ckptorch.files.entry import Entry, describe, kind_of, status_of
-from ckptorch.files.ledger import Ledger
-from ckptorch.files.snapshot import Files, status_reader
+from ckptorch.files.file_log import FileLog
+from ckptorch.files.snapshot import Entry, Files, describe, kind_of, status_of, status_reader
 from ckptorch.store import Store
 
 
 class Rollback:
     def __init__(
-        self, paths: PathMap, store: Store, ledger: Ledger, aside: Path, warn: Callable[[str], None]
+        self,
+        paths: PathMap,
+        store: Store,
+        file_log: FileLog,
+        aside: Path,
+        warn: Callable[[str], None],
     ) -> None:
         """`aside` is created only if something is displaced."""
         self.displaced: list[str] = []
         self._paths = paths
         self._store = store
-        self._ledger = ledger
+        self._file_log = file_log
         self._aside = aside
         self._warn = warn
 
@@ -36,10 +40,10 @@ class Rollback:
         read_status = status_reader(self._paths)
         for path in sorted(wanted):
             if (status := read_status(path)) and stat.S_ISDIR(status.st_mode):
-                _unlock(self._paths.outside(path), status, os.R_OK | os.W_OK | os.X_OK)
+                _grant_access(self._paths.outside(path), status, os.R_OK | os.W_OK | os.X_OK)
         for path in sorted(wanted, reverse=True):
             if status := read_status(path):
-                self._clear_unless_fitting(path, status, wanted[path])
+                self._remove_if_wrong_kind(path, status, wanted[path])
         present = [(path, entry) for path, entry in sorted(wanted.items()) if entry]
         for path, entry in present:
             self._put_back(path, entry)
@@ -48,11 +52,11 @@ class Rollback:
             if entry.kind not in ("link", "unsaved"):
                 _set_attributes(self._paths.outside(path), entry)
 
-    def _clear_unless_fitting(self, path: str, status: os.stat_result, entry: Entry | None) -> None:
+    def _remove_if_wrong_kind(self, path: str, status: os.stat_result, entry: Entry | None) -> None:
         outside = self._paths.outside(path)
         found = describe(outside, status)
         if entry and entry.kind == "unsaved":
-            if entry.size and not entry.looks_like(found):
+            if entry.size and not entry.same_size_and_time(found):
                 self._warn(f"{path} has changed and was never saved, so it is not rolled back.")
         elif entry and (entry.kind, entry.target) == (kind_of(status), found.target):
             pass
@@ -69,7 +73,7 @@ class Rollback:
         status = status_of(outside)
         if entry.kind == "unsaved" or (status and entry.kind != "file"):
             return
-        if status and entry.is_proven_by(status):
+        if status and entry.is_unchanged(status):
             return
         os.makedirs(os.path.dirname(outside), exist_ok=True)
         if entry.kind == "directory":
@@ -84,26 +88,26 @@ class Rollback:
     def _put_back_contents(self, path: str, entry: Entry, status: os.stat_result | None) -> None:
         outside, intact = self._paths.outside(path), 0
         if status:
-            _unlock(outside, status, os.R_OK)
+            _grant_access(outside, status, os.R_OK)
             with open(outside, "rb") as file:
                 intact = self._matching_prefix(entry, file)
                 if intact == entry.size == status.st_size:
                     return
                 if intact < status.st_size:
                     self._copy_aside(path, file, intact)
-            _unlock(outside, status, os.R_OK | os.W_OK)
+            _grant_access(outside, status, os.R_OK | os.W_OK)
         # In place, so that hard links, the owner and other people's open descriptors stay valid.
         with open(os.open(outside, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             if entry.blob:
                 self._store.write_from(entry.blob, file.fileno(), intact)
             elif intact < entry.size:
-                file.writelines(self._ledger.contents(entry))
+                file.writelines(self._file_log.contents(entry))
             file.truncate(entry.size)
 
     def _matching_prefix(self, entry: Entry, file: BinaryIO) -> int:
         if entry.blob:
             return self._store.matching_prefix(entry.blob, file.fileno())
-        differing = sum(file.read(len(block)) != block for block in self._ledger.contents(entry))
+        differing = sum(file.read(len(block)) != block for block in self._file_log.contents(entry))
         return 0 if differing else entry.size
 
     def _copy_aside(self, path: str, file: BinaryIO, start: int) -> None:
@@ -121,7 +125,7 @@ class Rollback:
         return place
 
 
-def _unlock(path: str, status: os.stat_result, access: int) -> None:
+def _grant_access(path: str, status: os.stat_result, access: int) -> None:
     """The job may have taken its own rights away since. The saved mode is put back at the end."""
     if not os.access(path, access):
         with suppress(PermissionError):

@@ -1,22 +1,23 @@
-"""Saves the job's files while it is frozen, reading as little as is safe."""
+"""Describes what is at a path, and saves the job's files with a checkpoint."""
 
+import errno
 import functools
 import os
+import stat
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptorch.base import host
 from ckptorch.base.open_files import Holdings
 from ckptorch.base.paths import PathMap
 from ckptorch.errors import CkptorchError
-from ckptorch.files.entry import Entry, describe, status_of
 from ckptorch.store import Blob, Store, Writer
-
-Files = dict[str, Entry | None]
 
 # A file this large that has grown is taken for append-only while the job is frozen, and checked
 # once it runs again.
@@ -24,6 +25,71 @@ APPEND_ONLY_FROM = 16 << 20
 
 # Some file systems keep whole seconds, so a second change may leave the timestamps as they were.
 _SETTLED_NS = 2 * 10**9
+
+Kind = Literal["file", "directory", "link", "fifo", "unsaved"]
+
+_KINDS: dict[int, Kind] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "directory",
+    stat.S_IFLNK: "link",
+    stat.S_IFIFO: "fifo",
+}
+
+
+class Original(Struct, frozen=True):
+    """Where a file's first contents lie in originals.bin."""
+
+    offset: int
+    digest: str
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    """What was at a path at some moment. None in its place means that nothing was there."""
+
+    kind: Kind
+    """A rollback leaves an `unsaved` path alone, because its contents are not known."""
+    mode: int = 0
+    size: int = 0
+    mtime_ns: int = 0
+    target: str = ""
+    blob: Blob | None = None
+    original: Original | None = None
+    stamp: tuple[int, int] | None = None
+    """Inode and ctime, where these with size and mtime prove the contents unchanged."""
+    held: bool = False
+    """The job had the file open or mapped."""
+
+    def same_size_and_time(self, other: "Entry") -> bool:
+        return (self.size, self.mtime_ns) == (other.size, other.mtime_ns)
+
+    def is_unchanged(self, status: os.stat_result) -> bool:
+        unchanged = (self.size, self.mtime_ns) == (status.st_size, status.st_mtime_ns)
+        return unchanged and self.stamp == (status.st_ino, status.st_ctime_ns)
+
+
+def status_of(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
+            return None
+        raise
+
+
+def kind_of(status: os.stat_result) -> Kind:
+    return _KINDS.get(stat.S_IFMT(status.st_mode), "unsaved")
+
+
+def describe(path: str, status: os.stat_result) -> Entry:
+    """The entry for `path`, without a file's contents."""
+    kind, mode = kind_of(status), stat.S_IMODE(status.st_mode)
+    if kind == "file":
+        kind = "file" if os.access(path, os.R_OK) else "unsaved"
+        return Entry(kind, mode, status.st_size, status.st_mtime_ns)
+    return Entry(kind, mode, target=os.readlink(path) if kind == "link" else "")
+
+
+Files = dict[str, Entry | None]
 
 
 class RewrittenError(CkptorchError):
@@ -37,7 +103,10 @@ def status_reader(paths: PathMap) -> Callable[[str], os.stat_result | None]:
 
 
 class Snapshot:
-    """One checkpoint's files. `rewritten` collects the paths that are not append-only."""
+    """Saves one checkpoint's files while the job is frozen, reading as little as is safe.
+
+    `rewritten` collects the paths that turn out not to be append-only.
+    """
 
     def __init__(self, paths: PathMap, previous: Files, rewritten: set[str]) -> None:
         self.files: Files = {}
@@ -66,7 +135,7 @@ class Snapshot:
             entry = None
             if status := read_status(path):
                 entry, origin = describe(self._paths.outside(path), status), origins.get(path)
-                if origin and origin.kind == "unsaved" and origin.looks_like(entry):
+                if origin and origin.kind == "unsaved" and origin.same_size_and_time(entry):
                     entry = origin
                 elif entry.kind == "file":
                     blob = self._store(writer, path, status, holdings)
@@ -89,7 +158,7 @@ class Snapshot:
         before = self._previous.get(path)
         earlier = before.blob if before else None
         if before and earlier and path not in holdings.mapped:
-            if before.is_proven_by(status) and writer.reuse(earlier):
+            if before.is_unchanged(status) and writer.reuse(earlier):
                 return earlier
             grown = APPEND_ONLY_FROM <= earlier.size < status.st_size
             if grown and path not in holdings.random_access and path not in self._rewritten:

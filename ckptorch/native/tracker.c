@@ -2,7 +2,7 @@
  *
  * A message is a symbolic link in SCRATCH/mailbox, which the supervisor removes once it has saved
  * what was at the path. Waiting for that holds no descriptor, lock or socket, so a checkpoint may
- * cut in anywhere. Checkpoints hold copies of this library: files/mailbox.py must for ever
+ * cut in anywhere. Checkpoints hold copies of this library: files/tracking.py must for ever
  * understand the messages that any released version sent.
  */
 #include "interpose.h"

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ckptorch.base import durable
-from ckptorch.files.entry import Entry
+from ckptorch.files.snapshot import Entry
 from ckptorch.record.events import Saved
 from ckptorch.runtime.fitness import Needs
 from ckptorch.store import Blob, Store

@@ -11,7 +11,7 @@ from msgspec.structs import astuple, replace
 
 from ckptorch.base.paths import is_within
 from ckptorch.errors import CkptorchError, InputError
-from ckptorch.files.ledger import Ledger
+from ckptorch.files.file_log import FileLog
 from ckptorch.jobfile.placeholders import fill, fill_command, fill_script
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory, View, fix_view
@@ -133,7 +133,7 @@ class TrialJobs:
 
     def shared_write(self, job: Path) -> str | None:
         """A complaint, if a trial that can be cloned has written outside its own folder."""
-        for path in Ledger(job).origins if self._sweep.job.clonable else ():
+        for path in FileLog(job).origins if self._sweep.job.clonable else ():
             if not any(is_within(path, own) for own in (self._view.workdir, self._view.directory)):
                 return (
                     f"{job.name} writes to {path}, which other trials would write to as well. Let "
@@ -167,7 +167,7 @@ class TrialJobs:
     def _copy_process(self, parent: JobDirectory, number: int, draft: Path) -> None:
         if complaint := self.shared_write(parent.path):
             raise InputError(complaint)
-        Ledger(parent.path).copy_to(draft)
+        FileLog(parent.path).copy_to(draft)
         Store(parent.checkpoints).copy_checkpoint(number, JobDirectory(draft).checkpoints)
         state = parent.journal().state
         started = e.Started(state.engine or "", f"It is a clone of {parent.name}.")

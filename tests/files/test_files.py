@@ -1,4 +1,4 @@
-"""The real tracking library, ledger and rollback around plain shell commands, with no engine."""
+"""The real tracking library, file log and rollback around plain shell commands, with no engine."""
 
 import os
 import shutil
@@ -156,7 +156,7 @@ def test_ignoring_does_not_reach_the_jobs_stdout(folder):
     assert not (folder.job / "stdout").exists()
 
 
-def test_file_whose_line_in_the_ledger_is_lost_goes_on_being_saved(folder):
+def test_file_whose_line_in_the_file_log_is_lost_goes_on_being_saved(folder):
     folder.run("echo 1 > log")
     files = folder.save()
     (folder.job / "files.log").write_bytes(b"damaged\n")
@@ -166,14 +166,14 @@ def test_file_whose_line_in_the_ledger_is_lost_goes_on_being_saved(folder):
     assert "files.log" in warning
 
 
-def test_no_flipped_bit_in_the_ledger_leaves_a_later_file_behind(folder):
+def test_no_flipped_bit_in_the_file_log_leaves_a_later_file_behind(folder):
     files = folder.save()
     folder.run("echo 1 > later")
-    ledger = folder.job / "files.log"
-    whole = ledger.read_bytes()
+    file_log = folder.job / "files.log"
+    whole = file_log.read_bytes()
     for place in range(len(whole)):
         (folder.work / "later").touch()
-        ledger.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        file_log.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
         folder.go_back(files)
         assert not (folder.work / "later").exists(), place
     assert not folder.warnings

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ckptorch.files.mailbox import Mailbox
+from ckptorch.files.tracking import Mailbox
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.runtime import environment, selection
 from ckptorch.runtime.execution import execute

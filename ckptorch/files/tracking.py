@@ -1,20 +1,28 @@
-"""Decides which paths are the job's own, and enters them in the ledger before they change."""
+"""Finds out which paths the job changes, and enters each in files.log before it changes.
+
+The library in native/tracker.c announces the paths, and the job waits for each answer.
+"""
 
 import fnmatch
 import functools
 import glob
 import os
 import re
+import select
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from ckptorch.base.paths import PathMap, is_within
 from ckptorch.base.units import format_size
-from ckptorch.files.entry import Entry, describe, status_of
-from ckptorch.files.ledger import Ledger
-from ckptorch.files.mailbox import Announcement
+from ckptorch.files.file_log import FileLog
+from ckptorch.files.snapshot import Entry, describe, status_of
+from ckptorch.sandbox import linux
+
+_POLL_WITHOUT_INOTIFY_S = 0.005
 
 # Data sets are often opened for writing and only read. Copying one would stall the job.
 LARGEST_ORIGINAL = 4 << 30
@@ -26,13 +34,59 @@ _WILDCARD = re.compile(r"[*?[]")
 _STORE_OR_SCRATCH = re.compile(r"ckptorch-[0-9a-f]{12}")
 
 
+class Mailbox:
+    """Calls `handle` for each announcement, one at a time, on a thread of its own."""
+
+    def __init__(self, directory: Path, handle: Callable[[bytes], None]) -> None:
+        self._directory = os.fsencode(directory)
+        self._handle = handle
+        self._lock = threading.Lock()
+        self._failure: Exception | None = None
+        self._closed, self._close = os.pipe()
+        self._descriptors = [self._closed]
+        with suppress(OSError):  # A user may have only so many inotify instances.
+            self._descriptors.append(linux.watch_for_new_entries(str(directory)))
+        self._thread = threading.Thread(target=self._serve, name="mailbox", daemon=True)
+        self._thread.start()
+
+    def drain(self) -> None:
+        with self._lock:
+            for name in os.listdir(self._directory):
+                slot = os.path.join(self._directory, name)
+                self._handle(os.readlink(slot))
+                os.unlink(slot)
+
+    def check(self) -> None:
+        """Raise what stopped the mailbox. The job is then blocked, and has changed nothing."""
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        os.close(self._close)
+        self._thread.join()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+
+    def _serve(self) -> None:
+        timeout = None if len(self._descriptors) > 1 else _POLL_WITHOUT_INOTIFY_S
+        try:
+            while self._closed not in (
+                ready := select.select(self._descriptors, [], [], timeout)[0]
+            ):
+                for descriptor in ready:
+                    os.read(descriptor, 1 << 16)
+                self.drain()
+        except Exception as error:
+            self._failure = error
+
+
 class Tracker:
     """`exempt` are directories never to track; `ignore` are globs relative to `workdir`, which do
     not reach into the job's own `directory`."""
 
     def __init__(
         self,
-        ledger: Ledger,
+        file_log: FileLog,
         paths: PathMap,
         *,
         directory: str,
@@ -41,7 +95,7 @@ class Tracker:
         ignore: Sequence[str],
         warn: Callable[[str], None],
     ) -> None:
-        self._ledger = ledger
+        self._file_log = file_log
         self._paths = paths
         self._directory = directory
         self._workdir = workdir
@@ -49,11 +103,11 @@ class Tracker:
         ignored = [form for pattern in ignore for form in self._absolute_forms(pattern)]
         self._ignored = (*_CACHES, *ignored, *(f"{pattern}/*" for pattern in ignored))
         self._warn = warn
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def origins(self) -> dict[str, Entry | None]:
-        with self._turn:
-            return {path: was for path, was in self._ledger.origins.items() if self.covers(path)}
+        with self._lock:
+            return {path: was for path, was in self._file_log.origins.items() if self.covers(path)}
 
     def covers(self, path: str) -> bool:
         if any(is_within(path, directory) for directory in self._exempt):
@@ -62,21 +116,21 @@ class Tracker:
             return True
         return not any(fnmatch.fnmatchcase(path, pattern) for pattern in self._ignored)
 
-    def handle(self, announcement: Announcement) -> None:
-        if announcement.kind == "content" and self._paths.is_descriptor(announcement.path):
-            return
-        follow = (
-            self._paths.resolve if announcement.kind == "content" else self._paths.resolve_parent
-        )
-        path = follow(announcement.path)
-        if announcement.kind == "created":
-            self.note_created([path])
-        elif announcement.kind == "rename":
-            target = follow(announcement.target)
-            moving = [path, *self._paths.walk(path)]
-            self.note_before_change([*moving, *(target + each[len(path) :] for each in moving)])
-        elif self._may_change(path, in_place=announcement.kind == "content"):
-            self.note_before_change([path])
+    def handle(self, message: bytes) -> None:
+        """Act on an announcement. Its first byte is an `enum kind` of native/tracker.c."""
+        kind, body, resolve_parent = message[:1], message[1:], self._paths.resolve_parent
+        if kind == b"R":
+            length, _, both = body.partition(b":")
+            source = resolve_parent(os.fsdecode(both[: int(length)]))
+            target = resolve_parent(os.fsdecode(both[int(length) :]))
+            moving = [source, *self._paths.walk(source)]
+            self.note_before_change([*moving, *(target + each[len(source) :] for each in moving)])
+        elif kind == b"C":
+            self.note_created([resolve_parent(os.fsdecode(body))])
+        elif not (kind == b"W" and self._paths.is_descriptor(os.fsdecode(body))):
+            path = (self._paths.resolve if kind == b"W" else resolve_parent)(os.fsdecode(body))
+            if self._may_change(path, in_place=kind == b"W"):
+                self.note_before_change([path])
 
     def note_before_change(self, paths: Iterable[str], *, any_size: bool = False) -> None:
         self._note(paths, lambda path: self._copy_original(path, any_size))
@@ -84,12 +138,8 @@ class Tracker:
     def note_created(self, paths: Iterable[str]) -> None:
         self._note(paths, lambda _: None)
 
-    def note_found_open(self, paths: Iterable[str]) -> None:
-        """For programs that announce nothing, such as static ones. Their past is unknown."""
-        regular = (path for path in paths if os.path.isfile(self._paths.outside(path)))
-        self.note_unknown(regular)
-
     def note_unknown(self, paths: Iterable[str]) -> None:
+        """Enter paths whose contents before the job's first change are not known."""
         self._note(paths, lambda _: Entry("unsaved"))
 
     def matching(self, patterns: Iterable[str], own: Sequence[str]) -> list[str]:
@@ -125,9 +175,9 @@ class Tracker:
         }
 
     def _note(self, paths: Iterable[str], origin: Callable[[str], Entry | None]) -> None:
-        with self._turn:
-            new = [p for p in dict.fromkeys(paths) if p not in self._ledger.origins]
-            self._ledger.add({path: origin(path) for path in new if self.covers(path)})
+        with self._lock:
+            new = [p for p in dict.fromkeys(paths) if p not in self._file_log.origins]
+            self._file_log.add({path: origin(path) for path in new if self.covers(path)})
 
     def _may_change(self, path: str, *, in_place: bool) -> bool:
         outside = self._paths.outside(path)
@@ -144,7 +194,7 @@ class Tracker:
             if entry.kind != "file":
                 return entry
             if any_size or entry.size <= LARGEST_ORIGINAL:
-                return self._ledger.keep_contents(outside, entry)
+                return self._file_log.keep_contents(outside, entry)
         except FileNotFoundError:
             return None
         self._warn(

@@ -1,4 +1,4 @@
-"""Every path that the job ever changed, with what was there before its first change.
+"""files.log lists every path that the job changed, and originals.bin what was there before.
 
 A checkpoint says nothing of paths that the job reached later, so a rollback takes them from here.
 As nothing else knows them, each record is written twice.
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from ckptorch.base.durable import RecordLog, open_private
 from ckptorch.errors import DamagedError
-from ckptorch.files.entry import Entry, Original
+from ckptorch.files.snapshot import Entry, Original
 
 FORMAT = 1
 _BLOCK = 1 << 20
@@ -27,7 +27,7 @@ class _Origin(Struct, frozen=True, omit_defaults=True):
     is_glob: bool = False
 
 
-class Ledger:
+class FileLog:
     def __init__(self, directory: Path) -> None:
         self._log: RecordLog[_Origin] = RecordLog(directory / "files.log", _Origin, FORMAT)
         self.path = self._log.path
