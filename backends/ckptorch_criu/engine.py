@@ -4,10 +4,8 @@ import re
 import shutil
 from collections.abc import Callable, Mapping
 
-from ckptorch.runtime import gpu
-from ckptorch.sdk.engine import Installation, Objection, Session, Stage, Traits
-from ckptorch.sdk.engine_tools import identify
-from ckptorch.spec.model import JobSpec
+from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Traits
+from ckptorch.sdk.engine_tools import find_installations, gpu_objection
 from ckptorch_criu.install import install_criu, installed_criu
 from ckptorch_criu.session import CriuSession
 
@@ -23,7 +21,7 @@ class CriuEngine:
 
     def installations(self, env: Mapping[str, str]) -> list[Installation]:
         on_path = shutil.which("criu", path=f"{env.get('PATH', '')}:/usr/sbin")
-        return identify([on_path, installed_criu()], r"Version: (\S+)", env)
+        return find_installations([on_path, installed_criu()], r"Version: (\S+)", env)
 
     def install(self, report: Callable[[str], None]) -> None:
         install_criu(report)
@@ -33,7 +31,7 @@ class CriuEngine:
 
     def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
         if "gpu" in traits:
-            return gpu.objection(traits["gpu"])
+            return gpu_objection(traits["gpu"])
         if "setuid" in traits:
             return Objection(
                 f"{traits['setuid']} is setuid, and under criu runs without its privileges.",

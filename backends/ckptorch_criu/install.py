@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ckptorch.errors import CkptorchError
+from ckptorch.sdk import CkptorchError
 
 OLDEST_VERSION = "4.2"
 _SUITE = "sid"

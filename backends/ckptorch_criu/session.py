@@ -8,11 +8,16 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ckptorch import native
-from ckptorch.base.processes import describe_status, log_tail, wait_until
-from ckptorch.errors import EngineError
-from ckptorch.sdk.engine import ImageReader, ImageWriter, Stage
-from ckptorch.sdk.engine_tools import FifoDrain, serving
+from ckptorch.sdk import (
+    EngineError,
+    ImageReader,
+    ImageWriter,
+    Stage,
+    describe_status,
+    log_tail,
+    wait_until,
+)
+from ckptorch.sdk.engine_tools import SEMAPHORES_LIBRARY, FifoDrain, unix_server
 from ckptorch_criu import shm, streamer
 from ckptorch_criu.install import installed_criu
 from ckptorch_criu.log import errors_in
@@ -37,7 +42,7 @@ esac
 
 # A group's connections all lie in its own network. A lone worker's are dropped, and it reconnects.
 _CONNECTIONS = {"group": ["--tcp-established"], "worker": ["--tcp-close"]}
-_LIBRARIES = (native.SEMAPHORES, shm.LIBRARY, Path(__file__).with_name("libpolls.so"))
+_LIBRARIES = (SEMAPHORES_LIBRARY, shm.LIBRARY, Path(__file__).with_name("libpolls.so"))
 _LAST_PID = "last-pid"
 _COLLECT_EVERY_S = 0.25
 
@@ -67,7 +72,7 @@ class CriuSession:
     def restore(self, image: ImageReader, timeout: float) -> None:
         pid_file = self._stage.workspace / "root.pid"
         last_pid = int(b"".join(image.stream(_LAST_PID)))
-        with serving(self._stage.image / streamer.SOCKET, partial(streamer.serve, image)):
+        with unix_server(self._stage.image / streamer.SOCKET, partial(streamer.serve, image)):
             # Detached, because in the foreground CRIU swallows the job's exit status.
             self._run("restore", "--stream", "--restore-detached", f"--pidfile={pid_file}")
 

@@ -7,7 +7,7 @@ buffers of one field, behind their length.
 import socket
 import struct
 
-from ckptorch.sdk.engine import ImageReader
+from ckptorch.sdk import ImageReader
 
 SOCKET = "streamer-serve.sock"
 

@@ -6,9 +6,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from ckptorch.base.processes import describe_status
-from ckptorch.errors import EngineError
-from ckptorch.sdk.engine import Stage
+from ckptorch.sdk import EngineError, Stage, describe_status
 
 _GUARD = Path(__file__).with_name("libguard.so")
 

@@ -5,10 +5,8 @@ import pwd
 import shutil
 from collections.abc import Mapping
 
-from ckptorch.runtime import gpu
-from ckptorch.sdk.engine import Installation, Objection, Session, Stage, Trait, Traits
-from ckptorch.sdk.engine_tools import identify
-from ckptorch.spec.model import JobSpec
+from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Trait, Traits
+from ckptorch.sdk.engine_tools import find_installations, gpu_objection
 from ckptorch_dmtcp.session import DmtcpSession
 
 _CANNOT_ENTER: dict[Trait, str] = {
@@ -29,14 +27,14 @@ class DmtcpEngine:
 
     def installations(self, env: Mapping[str, str]) -> list[Installation]:
         launcher = shutil.which("dmtcp_launch", path=env.get("PATH", ""))
-        return identify([launcher], r"\(DMTCP\) (\S+)", env)
+        return find_installations([launcher], r"\(DMTCP\) (\S+)", env)
 
     def can_restore(self, saved_by: str, version: str) -> bool:
         return saved_by == version
 
     def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
         if "gpu" in traits:
-            return gpu.objection(traits["gpu"])
+            return gpu_objection(traits["gpu"])
         if spec.workers and spec.workers.recovery == "group":
             return Objection("dmtcp cannot save a group of workers as one.", fatal=True)
         if spec.clonable:

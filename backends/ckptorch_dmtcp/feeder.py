@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from ckptorch.sdk.engine import ImageReader
-from ckptorch.sdk.engine_tools import serving
+from ckptorch.sdk import ImageReader
+from ckptorch.sdk.engine_tools import unix_server
 
 _GZIP = Path(__file__).with_name("gzip")
 _SOCKET = "images.sock"  # As in gzip.c.
@@ -36,7 +36,7 @@ def feeding(image: ImageReader, directory: Path) -> Iterator[list[Path]]:
                 file.writelines(image.stream(name))
     shutil.copyfile(_GZIP, directory / _GZIP.name)
     (directory / _GZIP.name).chmod(0o700)
-    with serving(directory / _SOCKET, partial(_take_pipe, image)):
+    with unix_server(directory / _SOCKET, partial(_take_pipe, image)):
         yield stubs
 
 

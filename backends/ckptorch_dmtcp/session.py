@@ -7,11 +7,16 @@ from pathlib import Path
 
 import psutil
 
-from ckptorch import native
-from ckptorch.base.processes import describe_status, log_tail, wait_until
-from ckptorch.errors import EngineError
-from ckptorch.sdk.engine import ImageReader, ImageWriter, Stage
-from ckptorch.sdk.engine_tools import FifoDrain
+from ckptorch.sdk import (
+    EngineError,
+    ImageReader,
+    ImageWriter,
+    Stage,
+    describe_status,
+    log_tail,
+    wait_until,
+)
+from ckptorch.sdk.engine_tools import SEMAPHORES_LIBRARY, FifoDrain
 from ckptorch_dmtcp.coordinator import Coordinator, tool
 from ckptorch_dmtcp.feeder import feeding
 from ckptorch_dmtcp.turnstile import Turnstile
@@ -54,7 +59,7 @@ class DmtcpSession:
         plugin = ["--with-plugin", ":".join(str(stage.provide(each)) for each in _PLUGINS)]
         stage.launch(
             prefix=["/usr/bin/env", *unset, tool(stage, "launch"), *self._options, *plugin],
-            preload=[stage.provide(native.SEMAPHORES), stage.provide(_STREAM)],
+            preload=[stage.provide(SEMAPHORES_LIBRARY), stage.provide(_STREAM)],
             env=_SETTINGS,
         )
 

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from ckptorch.sdk.engine import Stage
+from ckptorch.sdk import Stage
 
 _SWEEP_EVERY_S = 1.0
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from ckptorch.sdk.engine import Installation, Objection, Session, Stage, Traits
-from ckptorch.spec.model import JobSpec
+from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Traits
 from ckptorch_signal.periodic import PeriodicSession
 from ckptorch_signal.session import SignalSession
 

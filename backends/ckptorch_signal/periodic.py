@@ -5,9 +5,15 @@ import time
 
 import psutil
 
-from ckptorch.base.processes import wait_until
-from ckptorch.errors import EngineError
-from ckptorch.sdk.engine import STATE_VARIABLE, ImageReader, ImageWriter, Readiness, Stage
+from ckptorch.sdk import (
+    STATE_VARIABLE,
+    EngineError,
+    ImageReader,
+    ImageWriter,
+    Readiness,
+    Stage,
+    wait_until,
+)
 from ckptorch_signal import tree
 from ckptorch_signal.program import Listing, Program
 

@@ -8,11 +8,8 @@ from contextlib import suppress
 
 import psutil
 
-from ckptorch.base.open_files import Holdings
-from ckptorch.base.paths import is_within
-from ckptorch.base.processes import log_tail
-from ckptorch.errors import EngineError
-from ckptorch.sdk.engine import STATE_VARIABLE, Stage
+from ckptorch.sdk import STATE_VARIABLE, EngineError, Stage, log_tail
+from ckptorch.sdk.engine_tools import files_being_written
 
 # `> FILE` or `tee FILE`. Looked for only outside quotes, where code may have a > of its own.
 _TRUNCATION = re.compile(r"(?:(?<![>-])>|\btee\s)\s*(?![\s>&(-]|/dev/)[^\s;|&)]+")
@@ -70,9 +67,7 @@ class Program:
 
     def being_written(self, processes: Iterable[psutil.Process]) -> list[str]:
         """The state's files that these have open or mapped for writing."""
-        holdings, directory = Holdings(), os.path.realpath(self._stage.state_dir)
-        holdings.scan(process.pid for process in processes)
-        return sorted(path for path in holdings.written if is_within(path, directory))
+        return files_being_written((each.pid for each in processes), self._stage.state_dir)
 
     def patience_s(self, usual_s: float) -> float:
         """A margin in the job file says how long the program may need to save."""

@@ -3,9 +3,16 @@
 import signal
 import time
 
-from ckptorch.base.processes import describe_status, wait_until
-from ckptorch.errors import EngineError
-from ckptorch.sdk.engine import STATE_VARIABLE, ImageReader, ImageWriter, Readiness, Stage
+from ckptorch.sdk import (
+    STATE_VARIABLE,
+    EngineError,
+    ImageReader,
+    ImageWriter,
+    Readiness,
+    Stage,
+    describe_status,
+    wait_until,
+)
 from ckptorch_signal import tree
 from ckptorch_signal.program import Program
 from ckptorch_signal.request import SaveRequest

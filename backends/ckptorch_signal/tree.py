@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from ckptorch.base.processes import wait_until
+from ckptorch.sdk import wait_until
 
 _SHELL = re.compile(r"(a|ba|da|k|mk|z|t?c|bsd-c)?sh\d*|busybox")
 _AT_REST = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)

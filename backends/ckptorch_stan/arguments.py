@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from ckptorch.errors import InputError
+from ckptorch.sdk import InputError
 
 Settings = dict[str, str]
 

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptorch.base.processes import wait_until
-from ckptorch.errors import CkptorchError
+from ckptorch.sdk import CkptorchError, wait_until
 from ckptorch_stan.fit import Fit
 from ckptorch_stan.sampler import Sampler
 from ckptorch_stan.workspace import Workspace

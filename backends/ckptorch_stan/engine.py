@@ -4,9 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from ckptorch.errors import InputError
-from ckptorch.sdk.engine import Installation, Objection, Session, Stage, Traits
-from ckptorch.spec.model import JobSpec
+from ckptorch.sdk import InputError, Installation, JobSpec, Objection, Session, Stage, Traits
 from ckptorch_stan import arguments
 from ckptorch_stan.fit import FORMAT
 from ckptorch_stan.session import StanSession

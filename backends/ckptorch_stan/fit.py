@@ -8,9 +8,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ckptorch.base import durable
-from ckptorch.errors import InputError
-from ckptorch.runtime.fitness import CodeFile, identify
+from ckptorch.sdk import InputError
+from ckptorch.sdk.engine_tools import Fingerprint, decode_record, encode_record
 from ckptorch_stan import arguments
 from ckptorch_stan.chain import Chain
 
@@ -19,7 +18,7 @@ FORMAT = 1
 
 class Fit(Struct):
     command: arguments.Command
-    inputs: dict[str, CodeFile]
+    inputs: dict[str, Fingerprint]
     chains: list[Chain]
     idle_s: float = 0.0
     """How long the job has run, over all its allocations, since it last got further."""
@@ -33,20 +32,20 @@ class Fit(Struct):
         metrics = (command.input_path("metric_file", each) for each in command.chain_ids)
         # CmdStan itself says which of them is missing.
         paths = filter(os.path.isfile, (model, command["data_file"], *metrics))
-        inputs = {path: identify(path, None) for path in paths}
+        inputs = {path: Fingerprint.of(path) for path in paths}
         return cls(command, inputs, [Chain(each) for each in command.chain_ids])
 
     @classmethod
     def load(cls, path: Path) -> "Fit":
-        return durable.decode(path.read_bytes(), cls, FORMAT, "The stan engine's state")
+        return decode_record(path.read_bytes(), cls, FORMAT, "The stan engine's state")
 
     def encode(self) -> bytes:
-        return durable.encode(self, FORMAT)
+        return encode_record(self, FORMAT)
 
     def check_inputs(self) -> None:
         """Each segment reads them anew."""
         for path, saved in self.inputs.items():
-            now = identify(path, saved) if os.path.isfile(path) else None
+            now = Fingerprint.of(path, saved) if os.path.isfile(path) else None
             if not now or now.digest != saved.digest:
                 raise InputError(
                     f"{path} is missing or has changed since the fit began, and draws of two "

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ckptorch.errors import InputError
+from ckptorch.sdk import InputError
 from ckptorch_stan import stan_csv
 from ckptorch_stan.arguments import Command
 from ckptorch_stan.chain import Chain

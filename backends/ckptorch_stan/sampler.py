@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from ckptorch.errors import InputError
+from ckptorch.sdk import InputError
 from ckptorch_stan.arguments import Command
 from ckptorch_stan.chain import Chain, Progress
 from ckptorch_stan.output import Output

@@ -8,10 +8,15 @@ from contextlib import suppress
 
 import psutil
 
-from ckptorch.base.processes import wait_until
-from ckptorch.base.units import format_duration
-from ckptorch.errors import EngineError, InputError
-from ckptorch.sdk.engine import ImageReader, ImageWriter, Stage
+from ckptorch.sdk import (
+    EngineError,
+    ImageReader,
+    ImageWriter,
+    InputError,
+    Stage,
+    format_duration,
+    wait_until,
+)
 from ckptorch_stan.fit import Fit
 from ckptorch_stan.workspace import Workspace
 

@@ -9,7 +9,7 @@ from ckptorch import native
 
 
 @dataclass
-class Holdings:
+class OpenFiles:
     """Paths as the processes know them."""
 
     written: set[str] = field(default_factory=set)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import filterfalse
 from pathlib import Path
 
-from ckptorch.base.open_files import Holdings
+from ckptorch.base.open_files import OpenFiles
 from ckptorch.base.paths import PathMap, is_within
 from ckptorch.files.file_log import FileLog
 from ckptorch.files.rollback import Rollback
@@ -60,22 +60,22 @@ class FileKeeper:
     def new_snapshot(self) -> Snapshot:
         return Snapshot(self._paths, self._previous, self._rewritten)
 
-    def capture(self, snapshot: Snapshot, writer: Writer, holdings: Holdings) -> None:
+    def capture(self, snapshot: Snapshot, writer: Writer, open_files: OpenFiles) -> None:
         """The job must be frozen."""
         self._mailbox.drain()
-        if holdings.untracked and not self._globs:
+        if open_files.untracked and not self._globs:
             self._warn(
-                f"{min(holdings.untracked)} was started without the job's LD_PRELOAD, so only the "
-                "files that it has open at a checkpoint are rolled back. Add to that variable "
+                f"{min(open_files.untracked)} was started without the job's LD_PRELOAD, so only "
+                "the files that it has open at a checkpoint are rolled back. Add to that variable "
                 "instead of replacing it, or list the program's outputs in checkpoint.files."
             )
         self._tracker.note_created(self._matching(self._globs))
         # A static program announces nothing, so its files are found by being open.
         outside = self._paths.outside
-        self._tracker.note_unknown(p for p in holdings.written if os.path.isfile(outside(p)))
+        self._tracker.note_unknown(p for p in open_files.written if os.path.isfile(outside(p)))
         origins = self._tracker.origins()
         private = [path for directory in self._private for path in self._paths.walk(directory)]
-        snapshot.capture(writer, dict.fromkeys([*origins, *private]), origins, holdings)
+        snapshot.capture(writer, dict.fromkeys([*origins, *private]), origins, open_files)
 
     def remember(self, files: Files) -> None:
         """The next snapshot reads only what has changed since these were saved."""

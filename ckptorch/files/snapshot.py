@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptorch.base import host
-from ckptorch.base.open_files import Holdings
+from ckptorch.base.open_files import OpenFiles
 from ckptorch.base.paths import PathMap
 from ckptorch.errors import CkptorchError
 from ckptorch.store import Blob, Store, Writer
@@ -128,7 +128,7 @@ class Snapshot:
         writer: Writer,
         paths: Iterable[str],
         origins: Mapping[str, Entry | None],
-        holdings: Holdings,
+        open_files: OpenFiles,
     ) -> None:
         read_status = status_reader(self._paths)
         for path in paths:
@@ -138,9 +138,9 @@ class Snapshot:
                 if origin and origin.kind == "unsaved" and origin.same_size_and_time(entry):
                     entry = origin
                 elif entry.kind == "file":
-                    blob = self._store(writer, path, status, holdings)
-                    stamp = None if path in holdings.mapped else self._stamp(path, status)
-                    held = path in holdings.written
+                    blob = self._store(writer, path, status, open_files)
+                    stamp = None if path in open_files.mapped else self._stamp(path, status)
+                    held = path in open_files.written
                     entry = replace(entry, size=blob.size, blob=blob, stamp=stamp, held=held)
             self.files[path] = entry
 
@@ -154,14 +154,16 @@ class Snapshot:
             self._rewritten |= wrong
             raise RewrittenError(f"{min(wrong)} was changed in place, not only appended to.")
 
-    def _store(self, writer: Writer, path: str, status: os.stat_result, holdings: Holdings) -> Blob:
+    def _store(
+        self, writer: Writer, path: str, status: os.stat_result, open_files: OpenFiles
+    ) -> Blob:
         before = self._previous.get(path)
         earlier = before.blob if before else None
-        if before and earlier and path not in holdings.mapped:
+        if before and earlier and path not in open_files.mapped:
             if before.is_unchanged(status) and writer.reuse(earlier):
                 return earlier
             grown = APPEND_ONLY_FROM <= earlier.size < status.st_size
-            if grown and path not in holdings.random_access and path not in self._rewritten:
+            if grown and path not in open_files.random_access and path not in self._rewritten:
                 descriptor = os.open(self._paths.outside(path), os.O_RDONLY)
                 self._descriptors.callback(os.close, descriptor)
                 self._assumed.append((path, descriptor, earlier))

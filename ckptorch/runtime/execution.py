@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from ckptorch.base.open_files import Holdings
+from ckptorch.base.open_files import OpenFiles
 from ckptorch.base.paths import PathMap, empty_directory, is_within
 from ckptorch.base.processes import log_tail
 from ckptorch.errors import EngineError, UnfitNodeError
@@ -202,8 +202,8 @@ class Execution:
         asked = time.monotonic()
         processes, memory = self.processes(), self.memory_bytes()
         # Before the freeze as well: DMTCP unmaps shared files while it saves.
-        holdings = Holdings()
-        holdings.scan(process.pid for process in processes)
+        open_files = OpenFiles()
+        open_files.scan(process.pid for process in processes)
         with (
             self._transferring("saving", memory),
             self.store.writer() as writer,
@@ -218,14 +218,14 @@ class Execution:
                 if self._group:
                     self._group.check_cut()
                 blobs, clocks = image.blobs(), self._container.clocks()
-                holdings.scan(process.pid for process in self.processes())
-                self._files.capture(snapshot, writer, holdings)
+                open_files.scan(process.pid for process in self.processes())
+                self._files.capture(snapshot, writer, open_files)
                 if not stay_frozen():
                     self.thaw()
                 saved = Saved(number, run_s, len(processes), memory, time.monotonic() - paused)
                 snapshot.confirm(self.store)
                 if self._engine.images_processes:
-                    code = (path for path in holdings.code if path not in snapshot.files)
+                    code = (path for path in open_files.code if path not in snapshot.files)
                     self._needs = fitness.measure(code, self._paths, self._needs)
                 manifest = Manifest(
                     saved=saved,

@@ -1,17 +1,16 @@
 """What an image needs of the node that restores it."""
 
-import os
 import platform
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from blake3 import blake3
 from msgspec import Struct
 
 from ckptorch.base.paths import PathMap
 from ckptorch.errors import UnfitNodeError
+from ckptorch.sdk.engine_tools import Fingerprint
 
 # Programs choose their code by these once, at start. The other flags concern only the kernel.
 _X86_INSTRUCTIONS = re.compile(
@@ -20,16 +19,10 @@ _X86_INSTRUCTIONS = re.compile(
 )
 
 
-class CodeFile(Struct, frozen=True, array_like=True):
-    size: int
-    mtime_ns: int
-    digest: str
-
-
 class Needs(Struct, frozen=True):
     machine: str
     cpu_features: tuple[str, ...]
-    code: dict[str, CodeFile]
+    code: dict[str, Fingerprint]
 
 
 def cpu_features() -> set[str]:
@@ -46,7 +39,9 @@ def measure(code: Iterable[str], paths: PathMap, earlier: Needs | None) -> Needs
     files = {}
     for path in code:
         with suppress(OSError):  # Compiled on the fly and deleted since, or not readable.
-            files[path] = identify(paths.outside(path), earlier.code.get(path) if earlier else None)
+            files[path] = Fingerprint.of(
+                paths.outside(path), earlier.code.get(path) if earlier else None
+            )
     return Needs(platform.machine(), tuple(sorted(cpu_features())), files)
 
 
@@ -60,7 +55,7 @@ def check(needs: Needs, paths: PathMap) -> None:
         )
     for path, saved in needs.code.items():
         try:
-            changed = identify(paths.outside(path), saved).digest != saved.digest
+            changed = Fingerprint.of(paths.outside(path), saved).digest != saved.digest
         except OSError:
             changed = True
         if changed:
@@ -68,14 +63,3 @@ def check(needs: Needs, paths: PathMap) -> None:
                 f"{path}, which the job is running, is missing or has changed since the "
                 "checkpoint. Put the old version back, or remove the job and start it again."
             )
-
-
-def identify(path: str, known: CodeFile | None) -> CodeFile:
-    status = os.stat(path)
-    if known and (known.size, known.mtime_ns) == (status.st_size, status.st_mtime_ns):
-        return known
-    digest = blake3()
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return CodeFile(status.st_size, status.st_mtime_ns, digest.hexdigest(16))

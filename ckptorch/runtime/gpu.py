@@ -8,11 +8,11 @@ from contextlib import suppress
 import psutil
 
 from ckptorch.errors import InputError
-from ckptorch.sdk.engine import Engine, Objection
+from ckptorch.sdk.engine import Engine
+from ckptorch.sdk.engine_tools import GPU_VARIABLES
 from ckptorch.spec.model import JobSpec
 
-# Schedulers name the GPUs of an allocation in these, and write one of `_NONE` for no GPU.
-_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+# What schedulers write in `GPU_VARIABLES` for an allocation with no GPU.
 _NONE = ("", "-1", "10000", "NoDevFiles")
 _DEVICE = re.compile(r"/dev/(nvidia(\d+|-uvm)|kfd|dri/renderD\d+)")
 
@@ -21,16 +21,7 @@ def granted(spec: JobSpec, env: Mapping[str, str]) -> str | None:
     """What shows that the job is given a GPU, if anything does."""
     if spec.resources.gpus:
         return f"resources.gpus is {spec.resources.gpus}"
-    return ", ".join(f"{n}={env[n]}" for n in _VARIABLES if env.get(n, "") not in _NONE) or None
-
-
-def objection(sign: str) -> Objection:
-    return Objection(
-        f"It uses a GPU ({sign}), whose state is in no process image. Set `engine: signal` and "
-        "let the program save itself. If it needs no GPU, ask for none, and set "
-        f'{", ".join(_VARIABLES)} to "" in `env`.',
-        fatal=True,
-    )
+    return ", ".join(f"{n}={env[n]}" for n in GPU_VARIABLES if env.get(n, "") not in _NONE) or None
 
 
 class DeviceWatch:

@@ -1,4 +1,4 @@
-"""Helpers for engines that drive another program."""
+"""Helpers for engines: finding their programs, streaming images, and looking at a job's files."""
 
 import fcntl
 import os
@@ -11,13 +11,49 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckptorch.sdk.engine import ImageWriter, Installation
+from blake3 import blake3
+from msgspec import Struct
+
+from ckptorch import native
+from ckptorch.base.durable import decode as decode_record
+from ckptorch.base.durable import encode as encode_record
+from ckptorch.base.open_files import OpenFiles
+from ckptorch.base.paths import is_within
+from ckptorch.sdk.engine import ImageWriter, Installation, Objection
+
+__all__ = [
+    "SEMAPHORES_LIBRARY",
+    "FifoDrain",
+    "Fingerprint",
+    "decode_record",
+    "encode_record",
+    "files_being_written",
+    "find_installations",
+    "gpu_objection",
+    "unix_server",
+]
+
+SEMAPHORES_LIBRARY = native.SEMAPHORES
+"""Preload this into a job, so that its named POSIX semaphores survive in a process image."""
+
+# Schedulers name the GPUs of an allocation in these.
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
-def identify(
+def gpu_objection(evidence: str) -> Objection:
+    """Refuse a job with the trait `gpu`, for an engine that cannot save the state of a GPU."""
+    return Objection(
+        f"It uses a GPU ({evidence}), whose state is in no process image. Set `engine: signal` and "
+        "let the program save itself. If it needs no GPU, ask for none, and set "
+        f'{", ".join(GPU_VARIABLES)} to "" in `env`.',
+        fatal=True,
+    )
+
+
+def find_installations(
     programs: Iterable[str | Path | None], version_pattern: str, env: Mapping[str, str]
 ) -> list[Installation]:
-    """Those of the programs that exist, each with the version that it prints."""
+    """Run each program with `--version`. The first group of `version_pattern` is its version."""
     found = []
     for path in dict.fromkeys(os.path.abspath(program) for program in programs if program):
         version = None
@@ -30,15 +66,42 @@ def identify(
     return found
 
 
+def files_being_written(pids: Iterable[int], directory: Path) -> list[str]:
+    """The files below `directory` that these processes have open or mapped for writing."""
+    open_files, real_directory = OpenFiles(), os.path.realpath(directory)
+    open_files.scan(pids)
+    return sorted(path for path in open_files.written if is_within(path, real_directory))
+
+
+class Fingerprint(Struct, frozen=True, array_like=True):
+    """Tells whether a file still has the contents that it had at a checkpoint: compare `digest`."""
+
+    size: int
+    mtime_ns: int
+    digest: str
+
+    @classmethod
+    def of(cls, path: str, known: "Fingerprint | None" = None) -> "Fingerprint":
+        """Hash the file, unless it still has the size and modification time of `known`."""
+        status = os.stat(path)
+        if known and (known.size, known.mtime_ns) == (status.st_size, status.st_mtime_ns):
+            return known
+        digest = blake3()
+        with open(path, "rb", buffering=0) as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return cls(status.st_size, status.st_mtime_ns, digest.hexdigest(16))
+
+
 @contextmanager
-def serving(path: Path, converse: Callable[[socket.socket], None]) -> Iterator[None]:
-    """Listen on a Unix socket, and `converse` with one client after another, on a thread."""
+def unix_server(path: Path, handle: Callable[[socket.socket], None]) -> Iterator[None]:
+    """Listen on a Unix socket, and call `handle` for one client after another, on a thread."""
 
     def accept_all() -> None:
         with suppress(OSError):  # The listener was shut down.
             while True:
-                with listener.accept()[0] as client, suppress(OSError):  # It has died.
-                    converse(client)
+                with listener.accept()[0] as client, suppress(OSError):  # The client died.
+                    handle(client)
 
     with socket.socket(socket.AF_UNIX) as listener:
         directory = os.open(path.parent, os.O_PATH)
@@ -67,7 +130,7 @@ class FifoDrain:
         self._waiting[os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)] = name
 
     def pump(self, timeout: float = 0.0) -> None:
-        """Start on the FIFOs that have had a writer. Call this while the program runs."""
+        """Start reading each FIFO that a writer has opened. Call this while the program runs."""
         poller = select.poll()
         for descriptor in self._waiting:
             poller.register(descriptor, select.POLLIN)
@@ -78,7 +141,7 @@ class FifoDrain:
             self._threads.append(thread)
 
     def finish(self) -> None:
-        """Wait for the streams' ends. Their writers must have closed them, or be dead."""
+        """Wait until every stream has ended. Their writers must have closed them, or be dead."""
         self.pump()
         while self._waiting:
             os.close(self._waiting.popitem()[0])
@@ -88,6 +151,6 @@ class FifoDrain:
     def _read(self, descriptor: int, name: str) -> None:
         with open(descriptor, "rb", buffering=0):
             os.set_blocking(descriptor, True)
-            with suppress(OSError):  # Past the user's allowance of pipe buffers.
+            with suppress(OSError):  # The user has used up their quota of pipe buffers.
                 fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1 << 20)
             self._image.add_stream(name, descriptor)

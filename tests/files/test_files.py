@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from ckptorch import native
-from ckptorch.base.open_files import Holdings
+from ckptorch.base.open_files import OpenFiles
 from ckptorch.base.paths import PathMap
 from ckptorch.files.keeper import FileKeeper
 from ckptorch.spec.model import CheckpointPolicy
@@ -55,10 +55,10 @@ class Folder:
             assert shell.returncode == 0
 
     def save(self, *pids):
-        holdings = Holdings()
-        holdings.scan(pids)
+        open_files = OpenFiles()
+        open_files.scan(pids)
         with self.keeper() as keeper, self.store.writer() as writer, keeper.new_snapshot() as made:
-            keeper.capture(made, writer, holdings)
+            keeper.capture(made, writer, open_files)
             writer.commit(len(self.store.numbers()) + 1, b"")
         return made.files
 
