@@ -1,4 +1,8 @@
-"""The command line: parses, calls the API, and prints. A command is imported only to be run."""
+"""The command line. Each command is a module that parses, calls the API, and prints.
+
+A command is imported only to be run. The commands share `arguments`, `terminal`, `views` and
+`waiting`.
+"""
 
 import os
 import signal
@@ -15,60 +19,60 @@ from ckptorch.errors import EXIT_FAILURE, CkptorchError, InputError
 
 COMPLETE_VARIABLE = "_CKPTORCH_COMPLETE"
 
-# Each command is the function of its name in a module of this package.
+# The command NAME is the function NAME in the module NAME.py.
 SECTIONS = {
     "Start": {
-        "init": ("launching", "Write a short job file for a command"),
-        "check": ("check", "Find out whether a program survives repeated restores"),
-        "submit": ("launching", "Hand a job to its scheduler"),
-        "run": ("launching", "Run one allocation here, in the foreground"),
-        "sweep": ("sweeping", "Run many trials of a command under a policy"),
+        "init": "Write a short job file for a command",
+        "check": "Find out whether a program survives repeated restores",
+        "submit": "Hand a job to its scheduler",
+        "run": "Run one allocation here, in the foreground",
+        "sweep": "Run many trials of a command under a policy",
     },
     "Look": {
-        "status": ("looking", "Show all jobs, or how safe one is"),
-        "logs": ("looking", "Print a job's own output"),
-        "checkpoints": ("looking", "List a job's checkpoints"),
-        "verify": ("looking", "Read and check a job's checkpoints"),
-        "report": ("looking", "Write an HTML page on where a job's time went"),
-        "export": ("sweeping", "Print a sweep's trials as CSV or JSON"),
+        "status": "Show all jobs, or how safe one is",
+        "logs": "Print a job's own output",
+        "checkpoints": "List a job's checkpoints",
+        "verify": "Read and check a job's checkpoints",
+        "report": "Write an HTML page on where a job's time went",
+        "export": "Print a sweep's trials as CSV or JSON",
     },
     "Control": {
-        "checkpoint": ("control", "Save a running job now"),
-        "pause": ("control", "Save a job and give up its allocation"),
-        "resume": ("control", "Queue a job again"),
-        "cancel": ("control", "Stop a job without saving"),
-        "rm": ("control", "Delete a job's record, logs and checkpoints"),
+        "checkpoint": "Save a running job now",
+        "pause": "Save a job and give up its allocation",
+        "resume": "Queue a job again",
+        "cancel": "Stop a job without saving",
+        "rm": "Delete a job's record, logs and checkpoints",
     },
     "Set up": {
-        "doctor": ("site", "Find out what works here"),
-        "setup": ("site", "Install a working engine, without root"),
-        "completion": ("completion", "Print a shell's completion script"),
+        "doctor": "Find out what works here",
+        "setup": "Install a working engine, without root",
+        "completion": "Print a shell's completion script",
     },
 }
-COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
+COMMANDS = {name: text for section in SECTIONS.values() for name, text in section.items()}
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             if not ctx.resilient_parsing:
-                ctx.fail(f"There is no command {cmd_name!r}.{_guess(cmd_name)}")
+                ctx.fail(f"There is no command {cmd_name!r}.{_suggest_command(cmd_name)}")
             return None
-        module = import_module(f"{__name__}.{COMMANDS[cmd_name][0]}")
+        module = import_module(f"{__name__}.{cmd_name}")
         command: click.Command = getattr(module, cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(f"{name:<11}", text) for name, (_, text) in section.items()])
+                formatter.write_dl([(f"{name:<11}", text) for name, text in section.items()])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         names = (name for name in COMMANDS if name.startswith(incomplete))
-        commands = [CompletionItem(name, help=COMMANDS[name][1]) for name in names]
+        commands = [CompletionItem(name, help=COMMANDS[name]) for name in names]
         return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -83,18 +87,18 @@ class _Commands(click.Group):
             sys.exit(128 + signal.SIGPIPE)
 
 
-def _guess(word: str) -> str:
+def _suggest_command(word: str) -> str:
     from difflib import get_close_matches
 
     if word.endswith((".yaml", ".yml")):
         return f" Did you mean `ckptorch submit {word}`?"
-    habits = {"ls": "status", "list": "status", "ps": "status", "kill": "cancel", "stop": "pause"}
-    habits |= {"remove": "rm", "delete": "rm", "help": "--help", "version": "--version"}
-    close = [habits[word]] if word in habits else get_close_matches(word, COMMANDS, n=1)
+    aliases = {"ls": "status", "list": "status", "ps": "status", "kill": "cancel", "stop": "pause"}
+    aliases |= {"remove": "rm", "delete": "rm", "help": "--help", "version": "--version"}
+    close = [aliases[word]] if word in aliases else get_close_matches(word, COMMANDS, n=1)
     return f" Did you mean `ckptorch {close[0]}`?" if close else ""
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="ckptorch", message="%(prog)s %(version)s")
 def cli() -> None:
     """Carry an unmodified program across the walltime limits of a shared cluster.

@@ -1,5 +1,3 @@
-"""`ckptorch check`."""
-
 import signal
 import sys
 
@@ -8,8 +6,7 @@ import click
 from ckptorch.base.units import format_duration, format_size, parse_duration
 from ckptorch.check.procedure import check_job
 from ckptorch.check.report import Report
-from ckptorch.cli.options import json_option
-from ckptorch.cli.source import JobCommand, Source, job_source
+from ckptorch.cli.arguments import JobCommand, JobSource, job_source, json_option
 from ckptorch.cli.terminal import columns, note, say, show_json, styled
 from ckptorch.errors import InputError
 
@@ -59,7 +56,7 @@ def _seconds(_context: click.Context, _parameter: click.Parameter, text: str) ->
 )
 @json_option
 def check(
-    source: Source,
+    source: JobSource,
     cycles: int,
     time_s: float,
     writable: tuple[str, ...],
@@ -72,7 +69,8 @@ def check(
     """
     if writable and no_sandbox:
         raise click.UsageError("--writable protects a directory, which needs the sandbox.")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # To clean up.
+    # An exception, unlike the default action, lets the check remove its temporary files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     report = check_job(
         source.resolve()[0],
         cycles=cycles,

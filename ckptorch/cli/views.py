@@ -1,4 +1,4 @@
-"""Statuses in words: is the job safe, and how much would be lost now?"""
+"""Formats the status of jobs as text: one line, a block of details, or a table."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,14 +20,14 @@ _COLOURS = {
     "stopped": "yellow",
     "failed": "red",
 }
-_MOST_LEADERS = 10
-_HEADINGS = ("NAME", "STATE", "ALLOC", "LEFT", "SAVED", "UNSAVED", "CPU", "MEMORY", "")
+_MAX_TRIALS_SHOWN = 10
+_HEADINGS = ("NAME", "STATE", "ALLOC", "LEFT", "SAVED", "UNSAVED", "CPU", "MEMORY")
 
 Row = tuple[str, object]
 
 
-def whereabouts(state: State) -> str:
-    """An id that is too long to type into the scheduler's own commands only distracts."""
+def scheduler_and_id(state: State) -> str:
+    """Leaves out an id that is too long to type into the scheduler's own commands."""
     shown = shown_id(state.scheduler_id or "")
     return f"{state.scheduler} as {shown}" if 0 < len(shown) <= 24 else str(state.scheduler)
 
@@ -38,33 +38,38 @@ def headline(status: Status) -> Styled:
 
 
 def outcome(status: Status) -> Styled:
-    """For a job that is no longer queued or running."""
+    """Say how a job ended or why it stopped, and what the user can do next."""
     totals = f" after {count(status.allocations, 'allocation')}" if status.allocations else ""
-    rows = [*_trouble(status), *_advice(status)]
-    return _with_parts(_block(join(headline(status), totals), rows), status)
+    rows = [*_failure_rows(status), *_next_command_rows(status)]
+    return _with_workers_or_trials(_block(join(headline(status), totals), rows), status)
 
 
 def details(status: Status) -> Styled:
-    rows = [*_trouble(status), *_safety(status), *_allocation(status), *_means(status)]
+    rows = [
+        *_failure_rows(status),
+        *_checkpoint_rows(status),
+        *_allocation_rows(status),
+        *_settings_rows(status),
+    ]
     rows += [("warning", styled(warning, "yellow")) for warning in status.warnings]
-    rows += [("directory", status.dir), *_advice(status)]
-    return _with_parts(_block(headline(status), rows), status)
+    rows += [("directory", status.dir), *_next_command_rows(status)]
+    return _with_workers_or_trials(_block(headline(status), rows), status)
 
 
-def glimpse(status: Status) -> Styled:
-    """Short enough to redraw below the story of a job that is being followed."""
-    rows = [*_trouble(status), *_safety(status), *_allocation(status)]
+def live_summary(status: Status) -> Styled:
+    """A block that is short enough to redraw below the events of a job that is being followed."""
+    rows = [*_failure_rows(status), *_checkpoint_rows(status), *_allocation_rows(status)]
     rows += [("output", line) for line in last_lines(Path(status.dir, "stdout"), 1)]
-    return _with_parts(_block(headline(status), rows), status)
+    return _with_workers_or_trials(_block(headline(status), rows), status)
 
 
 def table(statuses: Sequence[Status]) -> Styled:
     names = Counter(status.name for status in statuses)
     rows = (_table_row(each, each.name if names[each.name] == 1 else each.dir) for each in statuses)
-    return columns([[styled(heading, bold=True) for heading in _HEADINGS[:-1]] + [""], *rows])
+    return columns([[styled(heading, bold=True) for heading in _HEADINGS] + [""], *rows])
 
 
-def tally(statuses: Sequence[Status]) -> Styled:
+def count_by_state(statuses: Sequence[Status]) -> Styled:
     return join(count(len(statuses), "job"), ": ", _states(each.state for each in statuses))
 
 
@@ -73,19 +78,18 @@ def _states(states: Iterable[str]) -> Styled:
     return join(*(styled(f"{n} {state}", _COLOURS.get(state)) for state, n in counts), by=", ")
 
 
-def _with_parts(block: Styled, status: Status) -> Styled:
-    """Adds a table of the job's workers, or of the sweep's best trials."""
+def _with_workers_or_trials(block: Styled, status: Status) -> Styled:
     rows: list[Sequence[object]] = []
     if status.workers:
         rows = [("RANK", "STATE", "RESTORES", "DEATHS", "NODE")]
         rows += [(w.rank, w.state, w.restores, w.deaths, w.host or "") for w in status.workers]
     elif status.trials and status.best:
         values = [each.value for each in ranked(status.trials, "min")]
-        leaders = ranked(status.trials, "min" if status.best.value == values[0] else "max")
+        best_first = ranked(status.trials, "min" if status.best.value == values[0] else "max")
         rows = [("TRIAL", "STATE", "STEP", "VALUE", *status.best.params)]
         rows += [
             (each.id, each.state, each.step, f"{each.value:.6g}", *each.params.values())
-            for each in leaders[:_MOST_LEADERS]
+            for each in best_first[:_MAX_TRIALS_SHOWN]
         ]
     return join(block, "\n\n", columns(rows)) if rows else block
 
@@ -116,7 +120,7 @@ def _state(status: Status) -> Styled:
     return styled(status.activity or status.state, _COLOURS.get(status.state))
 
 
-def _trouble(status: Status) -> Iterator[Row]:
+def _failure_rows(status: Status) -> Iterator[Row]:
     if status.reason:
         yield "cause" if status.state == "failed" else "reason", status.reason
     if status.exit_code:
@@ -124,7 +128,7 @@ def _trouble(status: Status) -> Iterator[Row]:
             yield "" if number else "stderr", line
 
 
-def _safety(status: Status) -> Iterator[Row]:
+def _checkpoint_rows(status: Status) -> Iterator[Row]:
     if status.state == "completed" or status.trials is not None:
         return
     if status.last_checkpoint is None:
@@ -141,7 +145,7 @@ def _safety(status: Status) -> Iterator[Row]:
         yield "at risk", f"{_seconds(status.unsaved_s)} of work, if the node failed now"
 
 
-def _allocation(status: Status) -> Iterator[Row]:
+def _allocation_rows(status: Status) -> Iterator[Row]:
     restores = count(status.restores, "restore")
     if status.trials is not None:
         yield "trials", _states(each.state for each in status.trials) or "none yet"
@@ -159,7 +163,7 @@ def _allocation(status: Status) -> Iterator[Row]:
         yield str(status.activity), f"{status.progress:.0%}"
 
 
-def _means(status: Status) -> Iterator[Row]:
+def _settings_rows(status: Status) -> Iterator[Row]:
     if status.state in ("queued", "running"):
         if status.every_s is not None:
             yield "saves", f"every {format_duration(status.every_s)}: {status.every_reason}"
@@ -172,7 +176,7 @@ def _means(status: Status) -> Iterator[Row]:
         yield "scheduler", f"{status.scheduler} {status.scheduler_id or ''}"
 
 
-def _advice(status: Status) -> Iterator[Row]:
+def _next_command_rows(status: Status) -> Iterator[Row]:
     if status.next_command:
         yield "next", styled(status.next_command, bold=True)
 

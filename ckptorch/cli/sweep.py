@@ -1,20 +1,25 @@
-"""`sweep` and `export`."""
-
 import shlex
 from pathlib import Path
 
 import click
 
+from ckptorch.api.launch import submit_job
 from ckptorch.cli import views
-from ckptorch.cli.following import show_statuses, wait_and_exit
-from ckptorch.cli.launching import dry_run_option, unchecked_option
-from ckptorch.cli.options import json_option, name_argument, select_job, set_option, wait_option
+from ckptorch.cli.arguments import (
+    dry_run_option,
+    json_option,
+    set_option,
+    unchecked_option,
+    wait_option,
+)
 from ckptorch.cli.terminal import count, note, say, show_json
-from ckptorch.control.status import glance, open_job
-from ckptorch.errors import InputError
+from ckptorch.cli.waiting import show_statuses, wait_and_exit
+from ckptorch.control.status import glance
+from ckptorch.jobfile.sweep_file import load_sweep
 from ckptorch.spec.model import Sweep
+from ckptorch.sweep.trial_jobs import sampled_spec
 
-_MOST_SHOWN = 10
+_MAX_TRIALS_SHOWN = 10
 
 
 @click.command()
@@ -37,16 +42,13 @@ def sweep(
     The sweep goes on in the background. `status`, `pause`, `resume`, `cancel`, `report` and `rm`
     take its name, and one that is unfinished goes on from its journal.
     """
-    from ckptorch.api.launch import submit_job
-    from ckptorch.jobfile.sweep_file import load_sweep
-
     spec = load_sweep(file, overrides)
     assert spec.sweep
     if dry_run:
         show_json(spec.to_fields()) if as_json else _show_first_trials(spec.name, spec.sweep)
         return
     path = submit_job(spec, file.expanduser().parent, check_engine=not unchecked).directory
-    where = views.whereabouts(glance(path)[1].state)
+    where = views.scheduler_and_id(glance(path)[1].state)
     note(f"Submitted {spec.name}, a sweep of {count(spec.sweep.trials, 'trial')}, to {where}.")
     if wait:
         wait_and_exit([path], one=True, as_json=as_json)
@@ -56,24 +58,8 @@ def sweep(
         note(f"To follow it: ckptorch status {shlex.quote(spec.name)} --watch")
 
 
-@click.command()
-@name_argument
-@json_option
-def export(name: str, as_json: bool) -> None:
-    """Print a sweep's trials as CSV. With --json, also their curves and the best one's schedule."""
-    from ckptorch.sweep.results import Results
-
-    job = open_job(select_job(name))
-    if not job.spec.sweep:
-        raise InputError(f"{job.name!r} is not a sweep. `ckptorch logs` prints a job's output.")
-    results = Results(job)
-    show_json(results.as_json()) if as_json else click.echo(results.as_csv(), nl=False)
-
-
 def _show_first_trials(name: str, settings: Sweep) -> None:
-    from ckptorch.sweep.trial_jobs import sampled_spec
-
     say(f"# {count(settings.trials, 'trial')}, {settings.parallel} at a time. The first:")
-    for index in range(min(settings.trials, _MOST_SHOWN)):
+    for index in range(min(settings.trials, _MAX_TRIALS_SHOWN)):
         command = sampled_spec(name, settings, index).command
         say(command if isinstance(command, str) else shlex.join(command))

@@ -1,5 +1,3 @@
-"""`doctor` and `setup`."""
-
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -8,10 +6,11 @@ import click
 
 from ckptorch.api import diagnosis
 from ckptorch.api.diagnosis import Diagnosis
+from ckptorch.api.probe import probes
 from ckptorch.api.submit import resolve
-from ckptorch.cli.following import tell_changes
-from ckptorch.cli.options import json_option, set_option
+from ckptorch.cli.arguments import json_option, set_option
 from ckptorch.cli.terminal import join, note, say, show_json, styled
+from ckptorch.cli.waiting import follow_jobs
 from ckptorch.control.queueing import choose_scheduler
 from ckptorch.errors import EXIT_FAILURE
 from ckptorch.spec.model import JobSpec
@@ -35,15 +34,15 @@ def doctor(on_node: bool, overrides: tuple[str, ...], as_json: bool) -> None:
     \b
       ckptorch doctor --on-node --set slurm.partition=short --set setup='module load dmtcp'
     """
-    model = _model_job(overrides)
-    scheduler = choose_scheduler(model)
-    trials = chain(
-        diagnosis.try_engines(model),
+    job = sample_job(overrides)
+    scheduler = choose_scheduler(job)
+    findings = chain(
+        diagnosis.try_engines(job),
         diagnosis.try_schedulers(),
-        _try_nodes(model) if on_node else (),
+        _try_nodes(job) if on_node else (),
     )
-    found = list(trials) if as_json else _tell(trials)
-    engine = _first_working(found, "node" if on_node else "engine")
+    found = list(findings) if as_json else print_findings(findings)
+    engine = first_working(found, "node" if on_node else "engine")
     if as_json:
         show_json({"ok": bool(engine), "engine": engine, "scheduler": scheduler, "findings": found})
     elif engine:
@@ -57,42 +56,23 @@ def doctor(on_node: bool, overrides: tuple[str, ...], as_json: bool) -> None:
     sys.exit(0 if engine else EXIT_FAILURE)
 
 
-@click.command()
-@json_option
-def setup(as_json: bool) -> None:
-    """Install a working engine for this user, without root, or say what to ask the site for.
-
-    Exits with 70 if no engine works afterwards.
-    """
-    trials = diagnosis.install_engines(_model_job(()), note)
-    found = list(trials) if as_json else _tell(trials)
-    engine = _first_working(found, "engine")
-    if as_json:
-        show_json({"ok": bool(engine), "engine": engine, "findings": found})
-    else:
-        say(f"\nReady: jobs run under {engine}." if engine else "\nNo engine works here yet.")
-    sys.exit(0 if engine else EXIT_FAILURE)
-
-
-def _model_job(overrides: tuple[str, ...]) -> JobSpec:
+def sample_job(overrides: tuple[str, ...]) -> JobSpec:
     return resolve({"command": ["true"]}, overrides)[0]
 
 
-def _try_nodes(model: JobSpec) -> Iterator[Diagnosis]:
-    from ckptorch.api.probe import probes
-
-    with probes(model) as submitted:
+def _try_nodes(job: JobSpec) -> Iterator[Diagnosis]:
+    with probes(job) as submitted:
         note("Waiting for the test jobs. Ctrl-C cancels them.")
-        found = tell_changes([probe.job.directory for probe in submitted])
+        found = follow_jobs([probe.job.directory for probe in submitted])
         diagnoses = [
             probe.diagnosis(status) for probe, status in zip(submitted, found, strict=True)
         ]
     yield from diagnoses
 
 
-def _tell(trials: Iterable[Diagnosis]) -> list[Diagnosis]:
+def print_findings(findings: Iterable[Diagnosis]) -> list[Diagnosis]:
     found = []
-    for each in trials:
+    for each in findings:
         verdict, colour = _VERDICTS[each.ok]
         subject = f"{each.kind} {each.name}"
         say(join(styled(f"{verdict:<9}", colour), f"{subject:<19} ", each.message))
@@ -102,5 +82,5 @@ def _tell(trials: Iterable[Diagnosis]) -> list[Diagnosis]:
     return found
 
 
-def _first_working(found: list[Diagnosis], kind: str) -> str | None:
+def first_working(found: list[Diagnosis], kind: str) -> str | None:
     return next((each.name for each in found if each.kind == kind and each.ok), None)

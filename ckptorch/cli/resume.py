@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import click
+
+from ckptorch import Job
+from ckptorch.api.arrays import resume_tasks
+from ckptorch.cli import views
+from ckptorch.cli.arguments import (
+    for_each,
+    is_one_job,
+    json_option,
+    names_argument,
+    select_jobs,
+    wait_option,
+)
+from ckptorch.cli.terminal import count, note
+from ckptorch.cli.waiting import show_statuses, wait_and_exit
+from ckptorch.control.status import glance
+from ckptorch.errors import InputError
+
+
+@click.command()
+@names_argument
+@click.option("--from", "number", metavar="N", type=int, help="Go on from checkpoint N.")
+@wait_option
+@json_option
+def resume(names: tuple[str, ...], number: int | None, wait: bool, as_json: bool) -> None:
+    """Queue jobs again, to go on from their last good checkpoints."""
+    paths = select_jobs(names)
+    one = is_one_job(names, paths)
+    if number is not None and not one:
+        raise InputError("--from takes one job, since each has checkpoints of its own.")
+
+    def resume_one(name: str) -> None:
+        chosen = select_jobs([name])
+        if is_one_job([name], chosen):
+            Job(chosen[0]).resume(number)
+            note(
+                f"Resumed {chosen[0].name} on {views.scheduler_and_id(glance(chosen[0])[1].state)}."
+            )
+        else:
+            _resume_array(chosen)
+
+    for_each(dict.fromkeys(names), resume_one)
+    if wait:
+        wait_and_exit(paths, one=one, as_json=as_json)
+    if as_json:
+        show_statuses(paths, one=one)
+
+
+def _resume_array(paths: list[Path]) -> None:
+    resumed = len(resume_tasks([Job(path) for path in paths]))
+    if not resumed:
+        raise InputError(
+            f"Every task of {paths[0].stem!r} has ended, or is queued or running. "
+            "To try one again that has failed, name it."
+        )
+    rest = " The others have ended, or are queued or running." if resumed < len(paths) else ""
+    note(f"Resumed {resumed} of {count(len(paths), 'job')}.{rest}")
