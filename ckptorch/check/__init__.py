@@ -1,1 +1,1 @@
-"""`ckptorch check`: whether a program survives repeated cycles, and ends as a plain run does."""
+"""`ckptorch check`: compares a program that is stopped and restored with a plain run of it."""

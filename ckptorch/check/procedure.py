@@ -1,4 +1,4 @@
-"""The runs that make up a check, and their order."""
+"""Decides which runs a check makes: a plain one, one for each engine, then plain controls."""
 
 import os
 import tempfile
@@ -9,24 +9,19 @@ from msgspec.structs import replace
 
 from ckptorch.base.paths import remove_tree
 from ckptorch.base.units import format_duration
-from ckptorch.check.outputs import STDERR, STDOUT
-from ckptorch.check.report import EngineResult, Report, judge, last_words, summarise
-from ckptorch.check.run import Order, Run
-from ckptorch.check.worker import carry_out
+from ckptorch.check.run import STDERR, STDOUT, Run, RunPlan
+from ckptorch.check.runner import run_in_subprocess
+from ckptorch.check.verdict import EngineResult, Report, judge, stderr_tail, summarise
 from ckptorch.errors import CkptorchError, InputError
 from ckptorch.sdk import registry
 from ckptorch.spec.model import JobSpec
 
-# A restored program is taken for hung only far beyond what a plain run needed.
-_PATIENCE_S = 30.0
-_SLOWEST_FACTOR = 4
-
-_MOST_CONTROLS = 2
-_LEAST_SUSPENSION_S = 1.5
-_MOST_SUSPENSION_S = 60.0
+_MAX_CONTROL_RUNS = 2
+_MIN_SUSPENSION_S = 1.5
+_MAX_SUSPENSION_S = 60.0
 _FAILED_START_S = 1.0
 _SAVES_IN_A_RUN = 6
-_LEAST_BETWEEN_SAVES_S = 0.5
+_MIN_SAVE_INTERVAL_S = 0.5
 _FAULTS = ("differs", "fails")
 
 Progress = Callable[[str], None]
@@ -40,28 +35,28 @@ def check_job(
     writable: Sequence[str] | None,
     progress: Progress,
 ) -> Report:
-    """`time_s` limits a plain run. With None for `writable`, there is no sandbox."""
+    """`time_s` limits a plain run. If `writable` is None, the program runs without a sandbox."""
     if spec.workers:
         raise InputError(
             "`check` tries a single process. To try one worker alone, add "
             "--set workers=null --set env.RANK=0 --set env.WORLD_SIZE=1."
         )
     engines = _engines(spec)
-    _check_places(spec, writable)
+    _check_directories(spec, writable)
     root = Path(os.path.realpath(tempfile.mkdtemp(prefix="ckptorch-", dir=spec.checkpoint.scratch)))
-    places = None if writable is None else tuple(map(os.path.abspath, writable))
-    order = Order(spec=spec, place=str(root / "run"), writable=places, last_s=time_s)
+    directories = None if writable is None else tuple(map(os.path.abspath, writable))
+    plan = RunPlan(spec=spec, directory=str(root / "run"), writable=directories, timeout_s=time_s)
     try:
         progress(f"a plain run, for up to {format_duration(time_s)}")
-        plains = [_first_run(order)]
-        runs = {name: _cycle(order, name, cycles, plains[0], progress) for name in engines}
-        for _ in range(_MOST_CONTROLS):
+        plains = [_first_run(plan)]
+        runs = {name: _try_engine(plan, name, cycles, plains[0], progress) for name in engines}
+        for _ in range(_MAX_CONTROL_RUNS):
             doubtful = [
                 run for name in runs for run in runs[name] if _is_in_doubt(name, run, plains)
             ]
             if doubtful:
                 progress("another plain run, to see what varies by itself")
-                plains.append(_carry_out(_control(order, cycles, plains[0], doubtful)))
+                plains.append(_run(_control_plan(plan, cycles, plains[0], doubtful)))
     finally:
         remove_tree(root)
     return summarise(spec, [_worst(name, runs[name], plains) for name in runs], plains[0], cycles)
@@ -78,7 +73,7 @@ def _engines(spec: JobSpec) -> list[str]:
     return [name for name, engine in registry.engines().items() if engine.priority is not None]
 
 
-def _check_places(spec: JobSpec, writable: Sequence[str] | None) -> None:
+def _check_directories(spec: JobSpec, writable: Sequence[str] | None) -> None:
     for directory in (spec.workdir, spec.checkpoint.scratch, *(writable or ())):
         if not os.path.isdir(directory):
             raise InputError(f"{directory} is not a directory.")
@@ -91,86 +86,93 @@ def _check_places(spec: JobSpec, writable: Sequence[str] | None) -> None:
         )
 
 
-def _carry_out(order: Order) -> Run:
-    run = carry_out(order)
-    if run.trouble and run.trouble.kind == "bad input":
-        raise InputError(run.trouble.reason)
-    if run.trouble and run.trouble.kind == "no sandbox":
+def _run(plan: RunPlan) -> Run:
+    run = run_in_subprocess(plan)
+    if run.problem and run.problem.kind == "bad input":
+        raise InputError(run.problem.reason)
+    if run.problem and run.problem.kind == "no sandbox":
         raise CkptorchError(
-            f"No sandbox is possible here ({run.trouble.reason}), so nothing was run. --no-sandbox "
+            f"No sandbox is possible here ({run.problem.reason}), so nothing was run. --no-sandbox "
             "runs the program in a copy of its working directory; what it writes elsewhere is real."
         )
     return run
 
 
-def _first_run(order: Order) -> Run:
-    run = _carry_out(order)
-    said = b"".join(run.outputs[name].head for name in (STDOUT, STDERR) if name in run.outputs)
-    confined = order.writable is not None
-    if run.status and (run.run_s < _FAILED_START_S or b"read-only file system" in said.lower()):
+def _first_run(plan: RunPlan) -> Run:
+    run = _run(plan)
+    printed = b"".join(run.outputs[name].head for name in (STDOUT, STDERR) if name in run.outputs)
+    in_sandbox = plan.writable is not None
+    if run.status and (run.run_s < _FAILED_START_S or b"read-only file system" in printed.lower()):
         hint = (
             " The sandbox has no network, and takes writes only in the working directory and in "
             "those given with --writable."
         )
         raise InputError(
             f"The program fails even under no engine, with status {run.status}: "
-            f"{last_words(run).rstrip('.') or 'no message'}.{hint if confined else ''}"
+            f"{stderr_tail(run).rstrip('.') or 'no message'}.{hint if in_sandbox else ''}"
         )
     return run
 
 
-def _cycle(order: Order, engine: str, cycles: int, plain: Run, progress: Progress) -> list[Run]:
+def _try_engine(
+    plan: RunPlan, engine: str, cycles: int, plain: Run, progress: Progress
+) -> list[Run]:
     written = sum(output.size for output in plain.outputs.values())
-    order = replace(
-        order,
+    plan = replace(
+        plan,
         engine=engine,
         stops=cycles,
         slice_s=_slice_s(plain, cycles),
-        last_s=_PATIENCE_S + _SLOWEST_FACTOR * plain.run_s,
+        timeout_s=_timeout_s(plain),
         save_every_s=_save_every_s(engine, plain),
         goal_bytes=written if plain.status is None else None,
     )
     progress(f"{engine}: stopping and restoring it {cycles} times")
-    run = _carry_out(order)
-    if len(run.restores_s) < cycles and not run.trouble and run.status == plain.status:
+    run = _run(plan)
+    if len(run.restores_s) < cycles and not run.problem and run.status == plain.status:
         progress(f"{engine}: it ended too soon; again, with less time between the stops")
         share = max(len(run.restores_s), 1) / cycles
-        return [run, _carry_out(replace(order, slice_s=order.slice_s * share / 2))]
+        return [run, _run(replace(plan, slice_s=plan.slice_s * share / 2))]
     return [run]
 
 
 def _worst(engine: str, runs: Sequence[Run], plains: Sequence[Run]) -> EngineResult:
-    """A run that went wrong is not to be replaced by a luckier one."""
+    """Pick the worst result, so that a lucky run cannot hide one that went wrong."""
     results = [judge(engine, run, plains) for run in runs]
     return max(results, key=lambda each: (each.verdict in _FAULTS, each.cycles))
 
 
+def _timeout_s(plain: Run) -> float:
+    """A program counts as hung only once it has taken far longer than the plain run."""
+    return 30 + 4 * plain.run_s
+
+
 def _slice_s(plain: Run, cycles: int) -> float:
-    """A program runs on a little before each save, so one that ends needs time to spare."""
+    """The time between stops. It is cut short because a program runs on until it is saved."""
     return plain.run_s / (cycles + 1) * (1 if plain.status is None else 0.7)
 
 
 def _save_every_s(engine: str, plain: Run) -> float | None:
-    """For the time to spare, in which the program may reach a state that cannot be saved."""
+    """After the last stop, the program may still reach a state that cannot be saved."""
     if plain.status is None or not registry.images_processes(engine):
         return None
-    return max(plain.run_s / _SAVES_IN_A_RUN, _LEAST_BETWEEN_SAVES_S)
+    return max(plain.run_s / _SAVES_IN_A_RUN, _MIN_SAVE_INTERVAL_S)
 
 
 def _is_in_doubt(engine: str, run: Run, plains: Sequence[Run]) -> bool:
-    """Whether it differs in a way that may yet prove to be the program's own."""
-    return not run.trouble and judge(engine, run, plains).verdict in _FAULTS
+    """Whether the run differs in a way that another plain run might show too."""
+    return not run.problem and judge(engine, run, plains).verdict in _FAULTS
 
 
-def _control(order: Order, cycles: int, plain: Run, doubtful: Sequence[Run]) -> Order:
-    """A plain run that comes later than the cycled ones, and takes longer and gets further.
+def _control_plan(plan: RunPlan, cycles: int, plain: Run, doubtful: Sequence[Run]) -> RunPlan:
+    """Plan a plain run that starts later, takes longer and gets further than the restored runs.
 
     Any date or duration in which they differ from the first run then differs in this one too.
     """
     delay_s = max(run.elapsed_s for run in doubtful) - plain.run_s
-    suspension_s = min(max(delay_s, 0) + _LEAST_SUSPENSION_S, _MOST_SUSPENSION_S)
-    last_s = order.last_s if plain.status is None else _PATIENCE_S + _SLOWEST_FACTOR * plain.run_s
+    suspension_s = min(max(delay_s, 0) + _MIN_SUSPENSION_S, _MAX_SUSPENSION_S)
+    timeout_s = plan.timeout_s if plain.status is None else _timeout_s(plain)
     slice_s = _slice_s(plain, cycles)
     return replace(
-        order, stops=cycles, slice_s=slice_s, stop_s=suspension_s / cycles, last_s=last_s
+        plan, stops=cycles, slice_s=slice_s, stop_s=suspension_s / cycles, timeout_s=timeout_s
     )

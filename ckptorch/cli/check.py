@@ -5,7 +5,7 @@ import click
 
 from ckptorch.base.units import format_duration, format_size, parse_duration
 from ckptorch.check.procedure import check_job
-from ckptorch.check.report import Report
+from ckptorch.check.verdict import Report
 from ckptorch.cli.arguments import JobCommand, JobSource, job_source, json_option
 from ckptorch.cli.terminal import columns, note, say, show_json, styled
 from ckptorch.errors import InputError

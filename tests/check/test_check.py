@@ -8,8 +8,7 @@ from itertools import count
 import pytest
 
 from ckptorch.check import procedure
-from ckptorch.check.outputs import STDOUT, Output
-from ckptorch.check.run import Run, Trouble
+from ckptorch.check.run import STDOUT, Output, Problem, Run
 from ckptorch.runtime import selftest
 from ckptorch.runtime.environment import Environment
 from ckptorch.sdk.engine import Installation
@@ -91,7 +90,7 @@ def ended(stdout=b"1\n", restores=2, **fields):
 @pytest.mark.parametrize(
     ("first", "second", "verdict"),
     [
-        (ended(b"2 a\n", 1), ended(trouble=Trouble("fails", "TCP")), "fails"),
+        (ended(b"2 a\n", 1), ended(problem=Problem("fails", "TCP")), "fails"),
         (ended(b"2 b\n", 1), ended(b"3 a\n"), "differs"),
         (ended(b"2 a\n", 0), ended(b"3 a\n", 1), "nondeterministic"),
     ],
@@ -99,7 +98,7 @@ def ended(stdout=b"1\n", restores=2, **fields):
 def test_neither_of_two_runs_hides_the_others_fault(tmp_path, monkeypatch, first, second, verdict):
     cycled, plain = [second, first], (ended(b"%d a\n" % n, 0) for n in count(7))
     monkeypatch.setattr(
-        procedure, "carry_out", lambda order: cycled.pop() if order.engine else next(plain)
+        procedure, "run_in_subprocess", lambda plan: cycled.pop() if plan.engine else next(plain)
     )
     spec = JobSpec("job", "true", str(tmp_path), engine="criu")
     report = procedure.check_job(spec, cycles=2, time_s=1, writable=(), progress=print)
