@@ -1,14 +1,13 @@
-"""One self-contained HTML page about a job: no scripts, and nothing fetched."""
+"""`ckptorch report`: one HTML page about a job or a sweep, with no scripts and nothing fetched."""
 
 from pathlib import Path
 
 from ckptorch.api.status import statuses
 from ckptorch.control.status import open_job
 from ckptorch.record.journal import Journal
-from ckptorch.report import sections
 from ckptorch.report.history import History
 from ckptorch.report.markup import page
-from ckptorch.report.sweeps import sweep_sections
+from ckptorch.report.sections import job_sections, sweep_sections
 from ckptorch.sweep.results import Results
 
 
@@ -18,18 +17,4 @@ def job_report(path: Path) -> str:
     (status,) = statuses([(job, journal)])
     if job.spec.sweep:
         return page(job.name, sweep_sections(status, Results(job)))
-    history = History(events, status)
-    # A section is None if it has nothing to say.
-    return page(
-        job.name,
-        [
-            sections.summary(status, history),
-            sections.time_spent(history),
-            sections.timeline(history),
-            sections.checkpoint_costs(history),
-            sections.workers(status),
-            sections.faults(history),
-            sections.allocations(history),
-            sections.settings(job.spec, status),
-        ],
-    )
+    return page(job.name, job_sections(job.spec, status, History(events, status)))
