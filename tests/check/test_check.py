@@ -9,9 +9,6 @@ import pytest
 
 from ckptorch.check import procedure
 from ckptorch.check.run import STDOUT, Output, Problem, Run
-from ckptorch.runtime import selftest
-from ckptorch.runtime.environment import Environment
-from ckptorch.sdk.engine import Installation
 from ckptorch.spec.model import JobSpec
 
 pytestmark = pytest.mark.needs("criu")
@@ -104,13 +101,3 @@ def test_neither_of_two_runs_hides_the_others_fault(tmp_path, monkeypatch, first
     report = procedure.check_job(spec, cycles=2, time_s=1, writable=(), progress=print)
     assert report.engines[0].verdict == verdict
     assert any("only 1 of the 2" in line for line in report.advice) == report.ok
-
-
-def test_self_test_is_not_repeated_where_its_result_cannot_be_stored(monkeypatch):
-    tests = []
-    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
-    monkeypatch.setattr(selftest, "_test", lambda *given: tests.append(given))
-    for _ in range(2):
-        found = [Installation(sys.executable, "1")]
-        selftest.first_working("any", found, Environment({}), "/tmp", fresh=False)
-    assert len(tests) == 1

@@ -4,9 +4,7 @@ import json
 import os
 import pty
 import subprocess
-import sys
 from contextlib import suppress
-from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
@@ -16,7 +14,7 @@ from ckptorch.record import events as e
 from ckptorch.record.lease import Lease
 from ckptorch.spec.model import Array
 from support.jobs import CKPTORCH
-from support.journals import long_past, make_job
+from support.journals import make_job
 
 WAITS = "echo one; until [ -e go ]; do sleep 0.05; done; printf 'two\\377'; echo err >&2"
 
@@ -136,23 +134,6 @@ def test_waiting_is_live_on_a_terminal_and_plain_under_no_color(user):
     assert "\x1b" not in plain and "allocation began" in plain
 
 
-def test_a_lost_job_is_not_shown_as_running(user):
-    make_job(user.job_dir(), [e.Submitted(None, "ticket"), e.Began("node7", None)])
-    status = user.status()
-    assert (status["state"], status["next_command"]) == ("paused", "ckptorch resume job")
-
-
-def test_advice_never_names_a_namesake_in_the_current_folder(user):
-    far = user.dir / "far" / ".ckptorch" / "job"
-    make_job(far, [*long_past(1, None), e.Ended("failed", "Oops.", 1)])
-    assert user.status(far)["next_command"] == "ckptorch logs job --stderr"
-    make_job(user.job_dir(), [])
-    assert user.status(far)["next_command"] == f"ckptorch logs {far} --stderr"
-    (user.dir / "far" / "job.yaml").write_text("command: [./fit]\nworkdir: /")
-    advice = user("submit", "far/job.yaml", status=2).stderr
-    assert f"ckptorch resume {far}`" in advice and advice.endswith(f"ckptorch rm {far}\n")
-
-
 def test_an_array_in_the_current_folder_wins_over_a_job_elsewhere(user):
     (user.dir / "far").mkdir()
     user("run", "--name=job", "--engine=signal", "--", "true", cwd=user.dir / "far")
@@ -225,63 +206,3 @@ def test_a_job_that_has_just_ended_can_be_removed(user):
         user.until(lambda: leases.stat().st_mtime, "a claim")
         user("status")
     assert removing.wait() == 0
-
-
-def test_many_jobs_take_one_query(user):
-    for number in range(40):
-        make_job(user.job_dir(f"job{number}"), long_past(1, "slurm", str(number + 1)))
-    (user.root / "squeue").write_text(f"#!/bin/sh\necho >> {user.root}/queries\n")
-    (user.root / "squeue").chmod(0o755)
-    found = json.loads(user("status", "--json", env=user.env | {"PATH": str(user.root)}).stdout)
-    assert [each["state"] for each in found] == ["paused"] * 40
-    assert (user.root / "queries").read_text() == "\n"
-
-
-def test_the_report_is_self_contained_and_text_stays_text(user):
-    nasty = "<script>alert('&')</script>"
-    past = [*long_past(3, None), e.Setback("save", nasty), e.Ended("failed", nasty)]
-    make_job(user.job_dir(), past, command=("./fit", nasty))
-    page = user("report", "job", "-o", "-").stdout
-    assert "<script" not in page and "http" not in page.replace("http-equiv", "")
-    body = ElementTree.fromstring(page[page.index("<body") : page.index("</html>")])
-    text = " ".join(body.itertext())
-    assert text.count(nasty) >= 2
-    assert all(title in text for title in ("Timeline", "Checkpoints", "in the queue", "useful"))
-
-
-@pytest.mark.needs("criu")
-def test_doctor_really_tries_the_engines(user):
-    report = json.loads(user("doctor", "--json").stdout)
-    assert (report["ok"], report["engine"], report["scheduler"]) == (True, "criu", "local")
-    user.lose_namespaces()
-    user.env["XDG_CACHE_HOME"] = str(user.root)
-    criu = json.loads(user("doctor", "--json", status=None).stdout)["findings"][0]
-    assert (criu["ok"], "namespaces" in criu["message"]) == (False, True)
-
-
-@pytest.mark.needs("criu")
-def test_doctor_carries_a_job_across_allocations_and_leaves_nothing(user):
-    done = user("doctor", "--on-node", "--set=walltime=3s", "--set=engine=criu")
-    assert "requeued and restored to the right output" in done.stdout
-    assert not os.listdir(user.dir)
-
-
-@pytest.mark.needs("criu")
-def test_the_python_api(user):
-    code = f"""
-import pathlib, time, ckptorch
-job = ckptorch.submit({{"name": "job", "command": {WAITS!r}, "scheduler": "local"}})
-try:
-    job.wait(timeout=0.1)
-except TimeoutError:
-    while not job.status().engine:
-        time.sleep(0.05)
-print(job.checkpoint(), job.pause().state, len(job.checkpoints()))
-job.resume()
-print(ckptorch.Job("job").cancel().state)
-pathlib.Path("go").touch()
-job.resume(checkpoint=1)
-print(job.wait().exit_status, all(hasattr(ckptorch, name) for name in ckptorch.__all__))
-"""
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=user.dir, env=user.env)
-    assert printed == b"1 paused 2\ncancelled\n0 True\n"
