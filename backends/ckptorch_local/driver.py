@@ -1,5 +1,6 @@
 """The detached process that stands in for a queue: runs commands until they are done."""
 
+import json
 import os
 import signal
 import subprocess
@@ -8,8 +9,7 @@ from collections import deque
 
 import msgspec
 
-from ckptorch.base import durable
-from ckptorch.errors import EXIT_UNFINISHED
+from ckptorch.sdk import EXIT_UNFINISHED, open_private
 
 VARIABLE = "CKPTORCH_LOCAL_DRIVER"
 
@@ -27,12 +27,9 @@ class Plan(msgspec.Struct, frozen=True):
     tasks: tuple[Task, ...]
     parallel: int = 1
 
-    def encode(self) -> bytes:
-        return durable.encode(self, 1)
-
 
 def _start(task: Task) -> "subprocess.Popen[bytes]":
-    with open(task.log, "ab", opener=durable.open_private) as log:
+    with open(task.log, "ab", opener=open_private) as log:
         env = {**os.environ, VARIABLE: f"{os.getpid()}:{task.label}"}
         return subprocess.Popen(
             task.command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -69,7 +66,8 @@ def _drive(plan: Plan) -> None:
 
 
 def main() -> None:
-    plan = durable.decode(sys.stdin.buffer.read(), Plan, 1, "The driver's plan")
+    # The standard decoder, unlike msgspec's, reads file names that are not valid UTF-8.
+    plan = msgspec.convert(json.load(sys.stdin), Plan)
     # Leave the submitter, who would otherwise have to reap this process, and tell it our pid.
     if pid := os.fork():
         print(pid, flush=True)

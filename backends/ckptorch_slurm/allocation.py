@@ -1,28 +1,45 @@
 """The SLURM job that this process runs in: when it ends, why, and how it gets to run again."""
 
+import atexit
 import math
 import os
 import random
+import signal
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
-from ckptorch.errors import SchedulerError
-from ckptorch.sdk.scheduler import Ending, Outlook, Submission
-from ckptorch_slurm import controller, sbatch, script, site
-from ckptorch_slurm.commands import run
-from ckptorch_slurm.controller import Record
+import psutil
+
+from ckptorch.sdk import Ending, Outlook, SchedulerError, Submission, batch, wait_until
+from ckptorch_slurm import controller, sbatch, site
+from ckptorch_slurm.controller import Record, run
 from ckptorch_slurm.options import SlurmOptions
-from ckptorch_slurm.own_script import OwnScript, inherited_options
 
-# A question may hold up a save.
-_QUESTION_S = 10.0
+# Short, because a query may hold up a save.
+_QUERY_TIMEOUT_S = 10.0
 # A controller that is down enforces no time limit, so there is time to wait for it.
 _OUTAGE_S = 15 * 60.0
 _IDLE_POLL_S = 120.0
-_BLIND_POLL_S = 15.0
+_UNKNOWN_GRACE_POLL_S = 15.0
 _SHORTEST_POLL_S = 2.0
+_LONGEST_HALT_S = 60.0
+
+# What may have been on sbatch's command line, as far as a job can find out.
+_INHERITED = {
+    "SLURM_JOB_NAME": "--job-name",
+    "SLURM_JOB_PARTITION": "--partition",
+    "SLURM_JOB_ACCOUNT": "--account",
+    "SLURM_JOB_QOS": "--qos",
+    "SLURM_NTASKS": "--ntasks",
+    "SLURM_CPUS_PER_TASK": "--cpus-per-task",
+    "SLURM_MEM_PER_NODE": "--mem",
+    "SLURM_MEM_PER_CPU": "--mem-per-cpu",
+    "SLURM_GPUS": "--gpus",
+}
 
 
 class SlurmAllocation:
@@ -43,7 +60,7 @@ class SlurmAllocation:
         self._grace_s: float | None = None
         """None while unknown; 0 also where there is no preemption."""
         self._asked_for_grace = False
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     @property
     def id(self) -> str:
@@ -51,18 +68,18 @@ class SlurmAllocation:
 
     def outlook(self) -> Outlook:
         try:
-            record = self._look()
+            record = self._refresh()
         except SchedulerError:
             # Newer versions give the end as it was at the start.
             end = None if self._latest else os.environ.get("SLURM_JOB_END_TIME")
             remaining_s = int(end) - time.time() if end and end.isdigit() else None
             return Outlook(remaining_s, self._ending, self._poll_s())
         if self._ending:
-            self._requeue_before_it_is_too_late(record)
+            self._requeue_before_kill(record)
             return Outlook(ending=self._ending, signals_job=True)
         remaining_s = record.ends - time.time() if record.ends else None
         self._learn_grace(record)
-        return Outlook(remaining_s, next_poll_s=self._poll_s(), notice=_is_preempted(record))
+        return Outlook(remaining_s, next_poll_s=self._poll_s(), notice=record.is_preempted)
 
     def nodes(self) -> list[str]:
         names = run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
@@ -75,27 +92,19 @@ class SlurmAllocation:
         return ["srun", *sharing, *plain, "--nodes=1", "--ntasks=1", f"--nodelist={node}"]
 
     def requeue(self, submission: Submission) -> str:
-        options, give_up = SlurmOptions.of(submission.spec).options, time.monotonic() + _OUTAGE_S
-        while True:
-            try:
-                requeued = "--no-requeue" not in options and self._requeue_in_place()
-                break
-            except SchedulerError as error:
-                if not error.transient or time.monotonic() > give_up:
-                    raise
-                time.sleep(random.uniform(2, 6))
-        if not requeued:
+        may_requeue = "--no-requeue" not in SlurmOptions.of(submission.spec).options
+        if not (may_requeue and batch.retry(self._requeue_in_place, _OUTAGE_S)):
             return self._submit_anew(submission)
         self._renew_request(submission)
         if self._own_script:
             self._own_script.halt_at_exit()
         return self.id
 
-    def _look(self) -> Record:
-        record = controller.find([self._id], _QUESTION_S).get(self._id)
+    def _refresh(self) -> Record:
+        record = controller.find([self._id], _QUERY_TIMEOUT_S).get(self._id)
         if not record:
             raise SchedulerError(f"SLURM no longer knows job {self._id}.")
-        with self._turn:
+        with self._lock:
             self._latest = record
             self._ending = self._ending or self._why_ending(record)
             if not self._ending:
@@ -108,15 +117,15 @@ class SlurmAllocation:
             return "evicted"
         if record.state != "COMPLETING" and not record.is_over:
             return None
-        if record.reason == "TimeLimit" and not _is_preempted(record):
+        if record.reason == "TimeLimit" and not record.is_preempted:
             return "expired"
-        if _is_preempted(record) and (record.ends or 0) >= self._end_of_grace(record):
+        if record.is_preempted and (record.ends or 0) >= self._end_of_grace(record):
             return "evicted"
         return "evicted" if record.reason == "NodeDown" else "cancelled"
 
     def _end_of_grace(self, record: Record) -> float:
         """A preempted job that ends sooner was cancelled by somebody."""
-        if self._running and _is_preempted(self._running):
+        if self._running and self._running.is_preempted:
             return self._running.ends or 0
         usual = (record.preempted or 0) + (self._grace_s or 0)
         return min(usual, (self._running and self._running.ends) or usual)
@@ -129,12 +138,12 @@ class SlurmAllocation:
 
     def _poll_s(self) -> float:
         """Often enough to leave most of the grace time for the save; never in step with others."""
-        pace_s = _BLIND_POLL_S if self._grace_s is None else _IDLE_POLL_S
+        pace_s = _UNKNOWN_GRACE_POLL_S if self._grace_s is None else _IDLE_POLL_S
         if self._grace_s:
             pace_s = min(max(self._grace_s / 4, _SHORTEST_POLL_S), _IDLE_POLL_S)
         return pace_s * random.uniform(0.7, 1.1)
 
-    def _requeue_before_it_is_too_late(self, record: Record) -> None:
+    def _requeue_before_kill(self, record: Record) -> None:
         """KILL follows within seconds, and may come before this process gets to ask."""
         if self._ending != "cancelled" and record.restarts == self._restarts and record.may_requeue:
             with suppress(SchedulerError):
@@ -143,22 +152,22 @@ class SlurmAllocation:
     def _requeue_in_place(self) -> bool:
         """False if the job cannot be requeued, and has to be submitted anew."""
         try:
-            record = self._look()
+            record = self._refresh()
             if record.restarts == self._restarts and self._ending != "cancelled":
                 if not record.may_requeue:
                     controller.update(self._id, Requeue=1)  # Where JobRequeue=0.
                 controller.requeue(self._id, only_if_running=not self._ending)
-                record = self._look()  # It reports success even if it found the job ending.
+                record = self._refresh()  # It reports success even if it found the job ending.
         except SchedulerError as error:
             if error.transient:
                 raise
             with suppress(SchedulerError):
-                self._look()  # SLURM may have requeued it meanwhile.
+                self._refresh()  # SLURM may have requeued it meanwhile.
         return self._latest is not None and self._latest.restarts > self._restarts
 
     def _renew_request(self, submission: Submission) -> None:
         """A limit that backfill has cut stays cut. A user may raise it only on a pending job."""
-        most, least = script.time_limits(submission)
+        most, least = sbatch.time_limits(submission)
         granted = self._minutes_granted()
         with suppress(SchedulerError):
             if most and (least or (granted and granted < most)):
@@ -172,7 +181,7 @@ class SlurmAllocation:
 
     def _minutes_granted(self) -> int | None:
         job = self._running
-        if job and job.started and job.ends and not _is_preempted(job):
+        if job and job.started and job.ends and not job.is_preempted:
             return math.ceil((job.ends - job.started) / 60)
         return None
 
@@ -184,7 +193,7 @@ class SlurmAllocation:
 
     def _submit_anew(self, submission: Submission) -> str:
         with suppress(SchedulerError):
-            self._look()
+            self._refresh()
         if self._ending == "cancelled":
             raise SchedulerError("it was cancelled.")
         if self._latest and not self._latest.is_batch:
@@ -192,20 +201,65 @@ class SlurmAllocation:
         excluded = list(submission.avoid_hosts)
         with suppress(SchedulerError):
             excluded = self._nodes_to_exclude(submission)
-        options = [f"--dependency=afterany:{self._id}", *script.exclusion(excluded)]
-        most, least = script.time_limits(submission)
+        options = [f"--dependency=afterany:{self._id}", *sbatch.exclusion(excluded)]
+        most, least = sbatch.time_limits(submission)
         if minutes := most or (not least and self._minutes_granted()):
             options.append(f"--time={minutes}")
         if not self._own_script:
-            new = script.for_job(replace(submission, avoid_hosts=()), options)
-            options = [*inherited_options(os.environ), *new.options]
-            return sbatch.submit(submission, os.fsencode(new.text), options, patience_s=_OUTAGE_S)
+            new = sbatch.for_job(replace(submission, avoid_hosts=()), options)
+            new = replace(new, options=(*_inherited_options(os.environ), *new.options))
+            return sbatch.submit(submission, new, _OUTAGE_S)
         if self.task is not None:
             options.append(f"--array={self.task}")
-        new_id = self._own_script.submit_again(submission, options, _OUTAGE_S)
+        new_id = self._own_script.submit_again(submission, options)
         self._own_script.halt_at_exit(cancel=self._id)
         return new_id
 
 
-def _is_preempted(record: Record) -> bool:
-    return record.preempted is not None and record.preempted >= (record.started or 0)
+def _inherited_options(env: Mapping[str, str]) -> list[str]:
+    return [f"{option}={env[name]}" for name, option in _INHERITED.items() if env.get(name)]
+
+
+class OwnScript:
+    """A user's own batch script, in which `ckptorch run` is one line among others."""
+
+    def __init__(self, shell: psutil.Process) -> None:
+        self._shell = shell
+
+    @classmethod
+    def around_this_process(cls) -> "OwnScript | None":
+        """None also if the script has replaced itself with this process."""
+        with suppress(psutil.Error):
+            for parent in reversed(psutil.Process().parents()):
+                with suppress(psutil.Error):
+                    if any(map(_is_spooled_script, parent.cmdline()[:3])):
+                        return cls(parent)
+        return None
+
+    def submit_again(self, submission: Submission, options: list[str]) -> str:
+        try:
+            env, argv = self._shell.environ(), self._shell.cmdline()
+            position = next(i for i, word in enumerate(argv) if _is_spooled_script(word))
+            text = os.fsdecode(Path(argv[position]).read_bytes())
+        except (psutil.Error, OSError, StopIteration) as error:
+            raise SchedulerError("its batch script is gone, so submit that again.") from error
+        script = sbatch.Script((*_inherited_options(env), *options), text)
+        arguments, cwd = argv[position + 1 :], env.get("SLURM_SUBMIT_DIR")
+        return sbatch.submit(submission, script, _OUTAGE_S, arguments, env, cwd)
+
+    def halt_at_exit(self, cancel: str | None = None) -> None:
+        """Keep the script's next lines from running on unfinished work, until SLURM ends it."""
+        atexit.register(self._halt, cancel)
+
+    def _halt(self, cancel: str | None) -> None:
+        # SLURM signals children first. Had this process died of it, the shell would go on.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        parent = os.getppid()
+        with suppress(SchedulerError):
+            if cancel:
+                controller.cancel(cancel)
+            wait_until(lambda: os.getppid() != parent, _LONGEST_HALT_S, longest_nap=0.1)
+
+
+def _is_spooled_script(word: str) -> bool:
+    return word.endswith("/slurm_script")

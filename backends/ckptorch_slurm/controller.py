@@ -1,4 +1,4 @@
-"""Queries and control of jobs: through pyslurm where it works, otherwise through the tools."""
+"""Queries and controls jobs, through pyslurm where it works and otherwise through the tools."""
 
 import hashlib
 import os
@@ -7,10 +7,18 @@ from contextlib import suppress
 
 import msgspec
 
-from ckptorch.errors import SchedulerError
-from ckptorch.sdk.scheduler import MARK
+from ckptorch.sdk import MARK, SchedulerError
+from ckptorch.sdk.batch import run_tool
 from ckptorch_slurm import bindings
-from ckptorch_slurm.commands import TIMEOUT_S, run
+from ckptorch_slurm.bindings import TIMEOUT_S
+
+TRANSIENT = (
+    r"unable to contact slurm controller|timed out|connection (refused|reset|failure)|zero bytes"
+    r"|temporarily (un|dis)a|standby mode|communication|unexpected (message|missing socket)"
+    r"|transport endpoint|try again"
+)
+# A user's defaults for these tools would filter or reformat their replies.
+_PREFERENCES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SINFO_", "SACCTMGR_")
 
 _FIELDS = (
     "JobArrayID State Reason StartTime EndTime PreemptTime RestartCnt Requeue BatchFlag "
@@ -45,12 +53,22 @@ class Record(msgspec.Struct, frozen=True):
 
     @property
     def marked_id(self) -> str:
-        """SLURM gives ids out again, but hardly to the same script."""
+        """SLURM reuses job ids, so the path of the job's script is made part of ours."""
         return f"{self.id}{MARK}{hashlib.sha256(os.fsencode(self.command)).hexdigest()[:8]}"
 
     @property
     def is_over(self) -> bool:
         return self.state in _OVER
+
+    @property
+    def is_preempted(self) -> bool:
+        return self.preempted is not None and self.preempted >= (self.started or 0)
+
+
+def run(*argv: str, timeout_s: float = TIMEOUT_S) -> str:
+    env = {name: text for name, text in os.environ.items() if not name.startswith(_PREFERENCES)}
+    env["SLURM_TIME_FORMAT"] = "%s"
+    return run_tool(*argv, transient=TRANSIENT, timeout_s=timeout_s, env=env)
 
 
 def find(ids: Collection[str], timeout_s: float = TIMEOUT_S) -> dict[str, Record]:

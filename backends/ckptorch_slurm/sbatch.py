@@ -1,59 +1,172 @@
-"""Submits a batch script once, even if the controller's reply is lost."""
+"""Writes the batch script for a submission, and hands it to sbatch."""
 
+import math
 import os
 import re
-import time
-from collections.abc import Collection, Mapping, Sequence
+import shlex
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from ckptorch.base.durable import write_atomically
-from ckptorch.errors import SchedulerError
-from ckptorch.sdk.scheduler import Submission
+from ckptorch.sdk import MIB, MINUTE, Array, InputError, SchedulerError, Submission, batch
 from ckptorch_slurm import controller
-from ckptorch_slurm.commands import run
+from ckptorch_slurm.options import SlurmOptions
 
-_SETTLE_S = 3.0
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_SHORTEST_AUTO_S = 2 * MINUTE
+# Until a save has been measured: a restore and a save at 100 MB/s take a fifth of this.
+_USEFUL_S_PER_BYTE = 10 / 100e6
+
+_RESERVED = {
+    ("--array", "-a"): "Use the key `array`.",
+    ("--wait", "-W"): "Use `ckptorch submit --wait`.",
+    ("--test-only",): "Use `ckptorch submit --dry-run`.",
+    ("--wrap",): "Use the key `command`.",
+    ("--signal",): "Use the key `checkpoint.margin`.",
+    ("--clusters", "--cluster", "-M"): "Set SLURM_CLUSTERS for every ckptorch command instead.",
+}
+
+
+@dataclass(frozen=True)
+class Script:
+    options: tuple[str, ...]
+    """For sbatch's command line too, because SBATCH_* variables outrank a script's directives."""
+    text: str
+
+
+def for_job(submission: Submission, extra: Sequence[str] = ()) -> Script:
+    options = _options(submission, submission.spec.name, _pattern(submission.log))
+    command = shlex.join(submission.command)
+    return _script([*options, *extra], command, shlex.quote(str(submission.log)))
+
+
+def for_array(first: Submission, array: Array) -> Script:
+    stem = first.directory.with_suffix("")
+    command, log = batch.task_words(first, "$SLURM_ARRAY_TASK_ID")
+    pattern = _pattern(stem)
+    options = _options(first, stem.name, pattern and f"{pattern}.%a/{first.log.name}")
+    throttle = f"%{array.parallel}" if array.parallel else ""
+    ranges = ",".join(map(_range_text, batch.task_ranges(array.tasks)))
+    return _script([*options, f"--array={ranges}{throttle}"], " ".join(command), log)
+
+
+def time_limits(submission: Submission) -> tuple[int | None, int | None]:
+    """The minutes to ask for, and the fewest to accept."""
+    spec = submission.spec
+    least_s = SlurmOptions.of(spec).time_min_s
+    if least_s == "auto":
+        guess_s = (spec.resources.memory_bytes or 0) * _USEFUL_S_PER_BYTE
+        least_s = max(submission.shortest_useful_s or guess_s, _SHORTEST_AUTO_S)
+    most, least = (math.ceil(s / MINUTE) if s else None for s in (spec.walltime_s, least_s))
+    return most, min(least, most) if least and most else least
+
+
+def exclusion(hosts: Iterable[str]) -> list[str]:
+    return [f"--exclude={listed}"] if (listed := ",".join(dict.fromkeys(hosts))) else []
+
+
+def _options(submission: Submission, name: str, output: str | None) -> list[str]:
+    spec, (most, least) = submission.spec, time_limits(submission)
+    slurm = SlurmOptions.of(spec)
+    each_node, nodes = spec.node_resources, spec.workers.nodes if spec.workers else 1
+    memory = each_node.memory_bytes
+    values = {
+        "job-name": name,
+        "output": output or "/dev/null",
+        "open-mode": "append",
+        "signal": f"B:USR1@{_warning_s(submission, least or most)}",
+        "nodes": nodes,
+        "ntasks": nodes,
+        "time": most,
+        "time-min": least,
+        "cpus-per-task": each_node.cpus,
+        "mem": memory and f"{math.ceil(memory / MIB)}M",
+        "gres": each_node.gpus and f"gpu:{each_node.gpus}",
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "qos": slurm.qos,
+    }
+    for option in slurm.options:
+        _refuse_if_reserved(option)
+    return [
+        *(f"--{key}={value}" for key, value in values.items() if value),
+        "--requeue",
+        *slurm.options,
+        *exclusion(submission.avoid_hosts),
+    ]
+
+
+def _refuse_if_reserved(option: str) -> None:
+    name = option.partition("=")[0] if option.startswith("--") else option[:2]
+    for names, advice in _RESERVED.items():
+        if name in names:
+            raise InputError(f"slurm.options cannot hold {name}. {advice}")
+
+
+def _warning_s(submission: Submission, shortest_minutes: int | None) -> int:
+    """The signal backs up the job's own timer, and SLURM sends it up to 30 s earlier still."""
+    lead_s = min(max((shortest_minutes or 60) * MINUTE / 60, 5), 300)
+    margin_s = submission.spec.checkpoint.margin_s
+    return math.ceil(lead_s if margin_s == "auto" else min(lead_s, max(margin_s, 1)))
+
+
+def _script(options: list[str], command: str, log: str) -> Script:
+    lines = [
+        "#!/bin/sh",
+        *(f"#SBATCH {_directive(option)}" for option in options),
+        "trap '' USR1  # The warning may come before ckptorch listens for it.",
+        f"exec {command} >>{log} 2>&1",
+    ]
+    return Script(tuple(options), "\n".join(lines) + "\n")
+
+
+def _directive(option: str) -> str:
+    """sbatch splits directives by rules of its own, in which only quotes protect a space."""
+    if re.fullmatch(r"[\w%@:=,./+-]+", option):
+        return option
+    name, equals, value = option.partition("=") if option[1] == "-" else ("", "", option)
+    escaped = re.sub(r'["\\]', r"\\\g<0>", value)
+    return f'{name}{equals}"{escaped}"'
+
+
+def _pattern(path: Path) -> str | None:
+    """The path as sbatch's --output, unless it cannot be written so."""
+    text = str(path)
+    return text.replace("%", "%%") if text.isprintable() and "\\" not in text else None
+
+
+def _range_text(tasks: range) -> str:
+    if len(tasks) == 1:
+        return str(tasks[0])
+    return f"{tasks[0]}-{tasks[-1]}" + (f":{tasks.step}" if tasks.step > 1 else "")
 
 
 def submit(
     submission: Submission,
-    text: bytes,
-    options: Sequence[str],
-    *,
+    script: Script,
     patience_s: float,
     arguments: Sequence[str] = (),
     env: Mapping[str, str] = os.environ,
     cwd: str | None = None,
 ) -> str:
-    """The new job's marked id. That of an array is its first task's."""
-    path = _store(submission, text)
-    argv = ("sbatch", "--parsable", *options, str(path), *arguments)
-    cwd = cwd or submission.spec.workdir
-    give_up = time.monotonic() + patience_s
-    while True:
-        try:
-            reply = run(*argv, env=_outside_any_job(env), cwd=cwd if os.path.isdir(cwd) else "/")
-            if ids := re.findall(r"^(?:Submitted batch job )?(\d+)(?:;.*)?$", reply, re.MULTILINE):
-                return _marked(ids[-1], options)
-            raise SchedulerError(f"sbatch gave no job id: {reply[:200]!r}.", transient=True)
-        except SchedulerError as error:
-            if not error.transient:
-                raise
-            if accepted := _find_by_script(path, give_up):
-                return accepted
-            if time.monotonic() > give_up:
-                raise
+    """Returns the new job's marked id. That of an array is its first task's."""
+    path = batch.store_script(submission, "sbatch", os.fsencode(script.text))
+    argv = ("sbatch", "--parsable", *script.options, str(path), *arguments)
+    env, cwd = _outside_any_job(env), cwd or submission.spec.workdir
+    cwd = cwd if os.path.isdir(cwd) else "/"
 
+    def send() -> str:
+        reply = batch.run_tool(*argv, transient=controller.TRANSIENT, env=env, cwd=cwd)
+        if ids := re.findall(r"^(?:Submitted batch job )?(\d+)(?:;.*)?$", reply, re.MULTILINE):
+            return _marked(ids[-1], script.options)
+        raise SchedulerError(f"sbatch gave no job id: {reply[:200]!r}.", transient=True)
 
-def _store(submission: Submission, text: bytes) -> Path:
-    """Under a new name each time, by which the job can be found in the queue."""
-    for earlier in submission.directory.glob("sbatch-*.sh"):
-        earlier.unlink(missing_ok=True)
-    path = submission.directory / f"sbatch-{os.urandom(6).hex()}.sh"
-    write_atomically(path, text)
-    return path
+    def find() -> str | None:
+        jobs = controller.own_jobs()
+        return next((job.marked_id for job in jobs if path.name in job.command), None)
+
+    return batch.submit_once(send, find, patience_s)
 
 
 def _outside_any_job(env: Mapping[str, str]) -> Mapping[str, str]:
@@ -74,16 +187,3 @@ def _marked(job_id: str, options: Collection[str]) -> str:
     with suppress(SchedulerError, KeyError):
         return controller.find([job_id])[job_id].marked_id
     return job_id
-
-
-def _find_by_script(path: Path, give_up: float) -> str | None:
-    """Raises if there is no telling, since a second try might then double the job."""
-    while True:
-        time.sleep(_SETTLE_S)
-        try:
-            jobs = controller.own_jobs()
-        except SchedulerError as error:
-            if not error.transient or time.monotonic() > give_up:
-                raise
-        else:
-            return next((job.marked_id for job in jobs if path.name in job.command), None)

@@ -5,11 +5,9 @@ import shutil
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from ckptorch.base.units import format_duration, parse_duration
-from ckptorch.errors import SchedulerError
-from ckptorch.sdk.scheduler import Finding
+from ckptorch.sdk import Finding, SchedulerError, format_duration, parse_duration
 from ckptorch_slurm import bindings, controller
-from ckptorch_slurm.commands import run
+from ckptorch_slurm.controller import run
 
 _TIMEOUT_S = 20.0
 
@@ -48,12 +46,12 @@ def diagnose() -> Iterator[Finding]:
     except SchedulerError as error:
         yield Finding(False, str(error), "Try `squeue`, and ask the site if it fails too.")
         return
-    if bindings.is_installed():
+    if bindings.installed_version():
         with suppress(SchedulerError):
             controller.find(["1"])
-        if objection := bindings.objection():
+        if reason := bindings.why_unused():
             advice = "Nothing is lost: the command-line tools do the same."
-            yield Finding(True, f"pyslurm is not used: {objection}", advice)
+            yield Finding(True, f"pyslurm is not used: {reason}", advice)
         else:
             yield Finding(True, "queries and control go through pyslurm")
     if not shutil.which("scontrol"):

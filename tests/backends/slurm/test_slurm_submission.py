@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ckptorch.errors import InputError
 from ckptorch.sdk.scheduler import Submission
 from ckptorch.spec.model import Array, JobSpec, Resources
-from ckptorch_slurm import SlurmScheduler, script
+from ckptorch_slurm import SlurmScheduler, sbatch
 from support.slurm_jobs import pretend_pyslurm
 
 SPEC = JobSpec(
@@ -58,7 +58,7 @@ def test_an_array_is_one_short_option(tasks, parallel, option):
 
 @pytest.mark.parametrize(("useful_s", "minutes"), [(3, 2), (601, 11), (1e6, 240), (None, 15)])
 def test_automatic_time_min_follows_the_cost_of_a_save(useful_s, minutes):
-    assert script.time_limits(request(shortest_useful_s=useful_s)) == (240, minutes)
+    assert sbatch.time_limits(request(shortest_useful_s=useful_s)) == (240, minutes)
 
 
 @pytest.mark.parametrize("option", ["--array=1-3", "-a1", "--wait", "--signal=TERM@9", "-Mother"])
