@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Traits
 from ckptorch.sdk.engine_tools import find_installations, gpu_objection
@@ -25,6 +26,10 @@ class CriuEngine:
 
     def install(self, report: Callable[[str], None]) -> None:
         install_criu(report)
+
+    def portable_directory(self) -> Path | None:
+        criu = installed_criu()
+        return criu.parent if criu else None
 
     def can_restore(self, saved_by: str, version: str) -> bool:
         return _release(version) >= _release(saved_by)

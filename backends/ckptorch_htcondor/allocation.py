@@ -8,20 +8,28 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from ckptorch.errors import EXIT_UNFINISHED, SchedulerError
-from ckptorch.sdk.scheduler import Allocation, Outlook, Submission
-from ckptorch_htcondor import terms
+from ckptorch.sdk import (
+    EXIT_UNFINISHED,
+    Allocation,
+    Outlook,
+    SchedulerError,
+    Submission,
+    wait_until,
+)
+from ckptorch.sdk.transfer import UPLOAD_TIME_FILE
+from ckptorch_htcondor import pool
 from ckptorch_htcondor.chirp import Chirp
+from ckptorch_htcondor.submit_file import AVOID_ATTRIBUTE, EVICTION_SIGNAL, START_VARIABLE, quote
 
 
 def enclosing_allocation() -> Allocation | None:
     ad = _read_ad("_CONDOR_JOB_AD")
     if "clusterid" not in ad:
         return None
-    pid, _, began = os.environ.get(terms.START_VARIABLE, "").partition(" ")
+    pid, _, began = os.environ.get(START_VARIABLE, "").partition(" ")
     if pid in (str(os.getpid()), str(os.getppid())):
         return SubmittedAllocation(ad, float(began))
-    return BorrowedAllocation(ad, float(ad.get("jobcurrentstartdate", time.time())))
+    return UserAllocation(ad, float(ad.get("jobcurrentstartdate", time.time())))
 
 
 class _Allocation:
@@ -41,7 +49,7 @@ class _Allocation:
 
 
 class SubmittedAllocation(_Allocation):
-    """Its submit description puts it back in the queue when it exits with 75.
+    """A job of `ckptorch submit`. Its submit description requeues it when it exits with 75.
 
     A vacate, a hold and a removal look alike from here: the shadow's copy of the ad stays as it
     was, and `remove_kill_sig`, once set, is sent for all three. So each is an eviction, the job is
@@ -51,13 +59,13 @@ class SubmittedAllocation(_Allocation):
     def __init__(self, ad: dict[str, str], began: float) -> None:
         super().__init__(ad, began)
         self._evicted = False
-        signal.signal(terms.EVICTION, self._note_eviction)
+        signal.signal(EVICTION_SIGNAL, self._note_eviction)
 
     def outlook(self) -> Outlook:
         remaining_s = self._remaining_s()
         if remaining_s is not None:
             with suppress(OSError, ValueError):
-                remaining_s -= float(Path(_sandbox(), terms.UPLOAD_COST).read_text())
+                remaining_s -= float(Path(_sandbox(), UPLOAD_TIME_FILE).read_text())
         return Outlook(remaining_s, "evicted" if self._evicted else None, next_poll_s=2.0)
 
     def requeue(self, submission: Submission) -> str:
@@ -65,18 +73,18 @@ class SubmittedAllocation(_Allocation):
             # Without Chirp the job may come back here, and then fails with the cause.
             with suppress(OSError), closing(Chirp()) as chirp:
                 machine = _read_ad("_CONDOR_MACHINE_AD").get("machine", "")
-                hosts = filter(None, (self._ad.get(terms.AVOIDED.lower()), machine))
-                chirp.call("set_job_attr", terms.AVOIDED, terms.quote(",".join(hosts)))
+                hosts = filter(None, (self._ad.get(AVOID_ATTRIBUTE.lower()), machine))
+                chirp.call("set_job_attr", AVOID_ATTRIBUTE, quote(",".join(hosts)))
         return self.id
 
     def _note_eviction(self, _number: int, _frame: object) -> None:
-        # To be held for overrunning is the job's own doing, and must count against its retries.
+        # A hold for overrunning is the job's own fault, so it counts against its retries.
         self._evicted = self._end is None or time.monotonic() < self._end
         signal.raise_signal(signal.SIGTERM if self._evicted else signal.SIGUSR1)
 
 
-class BorrowedAllocation(_Allocation):
-    """`ckptorch run` under the user's own submit file."""
+class UserAllocation(_Allocation):
+    """A job of the user's own submit file, in which `ckptorch run` was started."""
 
     def outlook(self) -> Outlook:
         return Outlook(self._remaining_s())
@@ -101,24 +109,16 @@ class BorrowedAllocation(_Allocation):
         return self.id
 
     def _vacate(self) -> None:
-        from ckptorch_htcondor import pool
-
         # An exit before the signal comes would count as the end of the job.
         signalled: list[int] = []
-        number = _kill_signal(self._ad)
+        name = self._ad.get("removekillsig") or self._ad.get("killsig") or ""
+        number = signal.Signals.__members__.get(name, signal.SIGTERM)
         previous = signal.signal(number, lambda number, _: signalled.append(number))
         try:
             pool.vacate(self._ad.get("globaljobid", ""))
-            end = time.monotonic() + 60
-            while not signalled and time.monotonic() < end:
-                time.sleep(0.1)
+            wait_until(lambda: signalled, 60, 0.1)
         finally:
             signal.signal(number, previous)
-
-
-def _kill_signal(ad: dict[str, str]) -> int:
-    name = ad.get("removekillsig") or ad.get("killsig") or ""
-    return signal.Signals.__members__.get(name, signal.SIGTERM)
 
 
 def _sandbox() -> str:
@@ -126,7 +126,7 @@ def _sandbox() -> str:
 
 
 def _read_ad(variable: str) -> dict[str, str]:
-    """Unevaluated, with names in lower case. Nodes need no bindings for this."""
+    """Returns unevaluated attributes by their lower-case names. It needs no bindings."""
     try:
         lines = Path(os.environ[variable]).read_text(errors="replace").splitlines()
     except (KeyError, OSError):

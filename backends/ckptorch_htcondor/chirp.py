@@ -1,18 +1,20 @@
-"""A running job's line to its submit host: HTCondor's Chirp protocol, through starter and shadow.
+"""A client for Chirp, the protocol by which a running job reaches its submit host's files.
 
-The client in the bindings cannot be imported without them, and spins for ever if the line drops.
+The client in the bindings cannot be imported without them, and hangs if the connection drops.
 """
 
 import errno
 import os
 import re
 import socket
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partialmethod
 from pathlib import PurePath
 
-BLOCK = 4 << 20
-_PATIENCE_S = 300.0
+_BLOCK_BYTES = 4 << 20
+_TIMEOUT_S = 300.0
 _ERRORS = {
     -2: errno.EACCES,
     -3: errno.ENOENT,
@@ -22,12 +24,16 @@ _ERRORS = {
     -13: errno.EISDIR,
     -14: errno.ENOTDIR,
 }
+_ADVICE = {
+    errno.EACCES: " (by its permissions, or by the pool's LIMIT_DIRECTORY_ACCESS)",
+    errno.ENOTSUP: " (the pool must allow ENABLE_CHIRP_IO)",
+}
 
 Word = str | int | PurePath
 
 
-class Chirp:
-    """For one thread. Raises `OSError`, and `ConnectionError` where trying again may help."""
+class Chirp(threading.local):
+    """Implements `RemoteFiles`. Each thread has a connection of its own."""
 
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
@@ -40,26 +46,58 @@ class Chirp:
 
     def call(self, *words: Word, data: bytes = b"") -> int:
         line = b" ".join(re.sub(rb"([\\\s])", rb"\\\1", os.fsencode(str(word))) for word in words)
-        with self._talking() as connection:
+        with self._connection() as connection:
             connection.sendall(line + b"\n" + data)
             result = int(self._replies.readline())
         if result in _ERRORS:
-            raise OSError(_ERRORS[result], os.strerror(_ERRORS[result]), str(words[1]))
+            number = _ERRORS[result]
+            raise OSError(number, os.strerror(number) + _ADVICE.get(number, ""), str(words[1]))
         if result < 0:
             raise ConnectionError(f"the submit host failed to {words[0]} {words[1]} ({result})")
         return result
 
-    def names(self, directory: PurePath) -> list[str]:
-        return [name for name in os.fsdecode(self._fetch("getdir", directory)).split("\n") if name]
+    def listdir(self, path: PurePath) -> list[str]:
+        return [name for name in os.fsdecode(self._fetch("getdir", path)).split("\n") if name]
+
+    def stat(self, path: PurePath) -> os.stat_result:
+        self.call("stat", path)
+        with self._connection():
+            fields = map(int, self._replies.readline().split())
+            device, inode, mode, links, user, group, _, size, _, _, *times = fields
+        return os.stat_result((mode, inode, device, links, user, group, size, *times))
 
     def read(self, path: PurePath) -> Iterator[bytes]:
         with self._open(path, "r") as descriptor:
-            while block := self._fetch("read", descriptor, BLOCK):
+            while block := self._fetch("read", descriptor, _BLOCK_BYTES):
                 yield block
 
-    def write(
-        self, path: PurePath, blocks: Iterable[bytes], flags: str, *, sync: bool = True
-    ) -> None:
+    def append(self, path: PurePath, blocks: Iterable[bytes], *, sync: bool = True) -> None:
+        self._write(path, blocks, "wa", sync)
+
+    def replace(self, path: PurePath, blocks: Iterable[bytes], *, sync: bool = True) -> None:
+        draft = path.with_name(".ckptorch-upload.tmp")
+        try:
+            self._write(draft, blocks, "wct", sync)
+            self.call("rename", draft, path)
+        except OSError:
+            with suppress(OSError):
+                self.unlink(draft)
+            raise
+        if sync:
+            self._write(path.parent, (), "r", sync)
+
+    def touch(self, path: PurePath) -> None:
+        # Chirp's `utime` would take this node's time, but a write bears the submit host's.
+        self._write(path, list(self.read(path)), "w", sync=False)
+
+    truncate = partialmethod(call, "truncate")
+    mkdir = partialmethod(call, "mkdir")
+    chmod = partialmethod(call, "chmod")
+    link = partialmethod(call, "link")
+    symlink = partialmethod(call, "symlink")
+    unlink = partialmethod(call, "unlink")
+
+    def _write(self, path: PurePath, blocks: Iterable[bytes], flags: str, sync: bool) -> None:
         """`flags` has w, with any of c (create), t (truncate) and a (append)."""
         with self._open(path, flags) as descriptor:
             for block in blocks:
@@ -68,22 +106,9 @@ class Chirp:
             if sync:
                 self.call("fsync", descriptor)
 
-    def replace(self, path: PurePath, blocks: Iterable[bytes], *, sync: bool = True) -> None:
-        """Whenever the line drops, `path` holds all of `blocks` or what it held before."""
-        draft = path.with_name(".ckptorch-upload.tmp")
-        try:
-            self.write(draft, blocks, "wct", sync=sync)
-            self.call("rename", draft, path)
-        except OSError:
-            with suppress(OSError):
-                self.call("unlink", draft)
-            raise
-        if sync:
-            self.write(path.parent, (), "r")
-
     def _fetch(self, *words: Word) -> bytes:
         size = self.call(*words)
-        with self._talking():
+        with self._connection():
             data = self._replies.read(size)
             if len(data) < size:
                 raise EOFError("its reply was cut short")
@@ -94,7 +119,7 @@ class Chirp:
         # A starter that has lost its shadow aborts on `open`, but merely fails other requests.
         self.call("access", path.parent, os.F_OK)
         descriptor = self.call("open", path, flags, 0o600)
-        with self._talking():
+        with self._connection():
             self._replies.readline()  # The file's status.
         try:
             yield descriptor
@@ -103,7 +128,7 @@ class Chirp:
                 self.call("close", descriptor)
 
     @contextmanager
-    def _talking(self) -> Iterator[socket.socket]:
+    def _connection(self) -> Iterator[socket.socket]:
         try:
             yield self._socket or self._connect()
         except (OSError, EOFError, ValueError) as error:
@@ -113,7 +138,7 @@ class Chirp:
     def _connect(self) -> socket.socket:
         with open(os.environ.get("_CONDOR_CHIRP_CONFIG", "")) as config:
             host, port, cookie = config.read().split()
-        self._socket = socket.create_connection((host, int(port)), _PATIENCE_S)
+        self._socket = socket.create_connection((host, int(port)), _TIMEOUT_S)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._replies = self._socket.makefile("rb")
         self._socket.sendall(f"cookie {cookie}\n".encode())

@@ -1,4 +1,4 @@
-"""All that is asked of HTCondor's daemons. The bindings are slow to import, so that comes late."""
+"""Requests to HTCondor's daemons. The bindings are slow to import, so they load on first use."""
 
 import functools
 import importlib
@@ -8,10 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ckptorch.base.processes import log_tail
-from ckptorch.errors import InputError, SchedulerError
-from ckptorch.sdk.scheduler import Held, QueueState
-from ckptorch_htcondor import terms
+from ckptorch.sdk import Held, InputError, QueueState, SchedulerError, log_tail
+from ckptorch_htcondor.submit_file import START_LOG, quote
 
 _RUNNING, _REMOVED, _COMPLETED, _HELD, _SENDING_OUTPUT, _SUSPENDED = range(2, 8)
 _HELD_BY_POLICY = 3
@@ -20,7 +18,7 @@ _HOLD = ["HoldReason", "HoldReasonCode", "HoldReasonSubCode", "NumHoldsByReason"
 
 _UNAUTHENTICATED = re.compile(r"authenticat", re.IGNORECASE)
 _UNREACHABLE = re.compile(r"connect|locate|communicat|timed? ?out", re.IGNORECASE)
-TOKEN_ADVICE = (
+_TOKEN_ADVICE = (
     "Bindings that are newer than the pool may need a token: run "
     "`condor_token_fetch -token ckptorch`, or install the pool's version of `htcondor`."
 )
@@ -43,7 +41,7 @@ def _asking(what: str) -> Iterator[Any]:
         cause = " ".join(str(error).split()).rstrip(".")
         unknown_user = _UNAUTHENTICATED.search(cause)
         raise SchedulerError(
-            f"HTCondor could not {what}: {cause}. {TOKEN_ADVICE if unknown_user else ''}".strip(),
+            f"HTCondor could not {what}: {cause}. {_TOKEN_ADVICE if unknown_user else ''}".strip(),
             transient=not unknown_user and bool(_UNREACHABLE.search(cause)),
         ) from error
 
@@ -83,9 +81,9 @@ def remove(job: str) -> None:
 
 def vacate(global_id: str) -> None:
     with _asking("requeue the job") as htcondor:
-        job = f"GlobalJobId == {terms.quote(global_id)}"
+        job = f"GlobalJobId == {quote(global_id)}"
         if not htcondor.Schedd().act(htcondor.JobAction.Vacate, job).get("TotalSuccess"):
-            raise SchedulerError("HTCondor's queue takes no orders from this node.")
+            raise SchedulerError("HTCondor's queue accepts no commands from this node.")
 
 
 def queue_version() -> str:
@@ -97,7 +95,7 @@ def queue_version() -> str:
 
 
 def machines() -> dict[str, bool]:
-    """For each, whether it shares this host's file system."""
+    """Says for each machine whether it shares this host's file system."""
     with _asking("list its machines") as htcondor:
         here = htcondor.param.get("FILESYSTEM_DOMAIN", "").lower()
         slots = htcondor.Collector().query(
@@ -135,6 +133,6 @@ def _state_of(ad: Any) -> QueueState | None:
 def _explain_hold(ad: Any) -> str:
     causes = [ad.get("HoldReason", "no reason given")]
     if ad.get("HoldReasonCode") == _HELD_BY_POLICY:
-        causes.append(log_tail(Path(ad["Iwd"], terms.START_LOG), lines=2))
+        causes.append(log_tail(Path(ad["Iwd"], START_LOG), lines=2))
     cause = ". ".join(each.rstrip(".") for each in causes if each)
     return f"Held by HTCondor: {cause}. `ckptorch resume` or `condor_release {_id_of(ad)}` goes on."

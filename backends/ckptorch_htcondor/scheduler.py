@@ -5,14 +5,21 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 
-from ckptorch.base import durable
-from ckptorch.errors import InputError, SchedulerError
-from ckptorch.sdk.scheduler import Allocation, Finding, QueueState, Submission
-from ckptorch.spec.model import JobSpec
-from ckptorch_htcondor import pool, script, terms
+from ckptorch.sdk import (
+    Allocation,
+    Finding,
+    InputError,
+    JobSpec,
+    QueueState,
+    SchedulerError,
+    Submission,
+    write_atomically,
+)
+from ckptorch.sdk.transfer import PackedSubmission, RemoteFiles, Transfer
+from ckptorch_htcondor import pool, submit_file
 from ckptorch_htcondor.allocation import enclosing_allocation
-from ckptorch_htcondor.description import submit_commands
-from ckptorch_htcondor.options import HtcondorOptions
+from ckptorch_htcondor.chirp import Chirp
+from ckptorch_htcondor.submit_file import HtcondorOptions, start_script, submit_commands
 
 _CONFIGS = (
     "/etc/condor/condor_config",
@@ -33,7 +40,7 @@ class HtcondorScheduler:
         if chosen != "ONLY_ENV" and not any(map(os.path.isfile, configs)):
             return "HTCondor is not configured on this host. Go to an access point of the pool."
         if not find_spec("htcondor2"):
-            return "its Python bindings are missing. Run: pip install 'ckptorch[htcondor]'"
+            return "its Python bindings are missing. Run: pip install htcondor"
         return None
 
     def diagnose(self) -> list[Finding]:
@@ -53,31 +60,23 @@ class HtcondorScheduler:
         return [queue, Finding(True, summary, None if sharing else advice)]
 
     def describe(self, submission: Submission) -> str:
-        transfer = _transfers(submission.spec)
-        commands = submit_commands(submission, transfer=transfer)
-        start = _script(submission, transfer, {})
+        note = "" if isinstance(submission, PackedSubmission) else ", less your environment"
         return "".join(
             [
-                *(f"{name} = {value}\n" for name, value in commands.items()),
-                f"queue\n\n# {terms.SCRIPT}{'' if transfer else ', less your environment'}:\n",
-                *(f"#   {line}\n" for line in start.splitlines()),
+                *(f"{name} = {value}\n" for name, value in submit_commands(submission).items()),
+                f"queue\n\n# {submit_file.SCRIPT}{note}:\n",
+                *(f"#   {line}\n" for line in start_script(submission, {}).splitlines()),
             ]
         )
 
     def submit(self, submission: Submission) -> str:
         if os.geteuid() == 0:
             raise InputError(_NOT_AS_ROOT)
-        transfer = _transfers(submission.spec)
-        commands = submit_commands(submission, transfer=transfer)
-        folder = submission.directory / terms.FOLDER
+        commands, script = submit_commands(submission), start_script(submission, os.environ)
+        folder = submission.directory / submit_file.FOLDER
         folder.mkdir(mode=0o700, exist_ok=True)
-        if transfer:
-            from ckptorch_htcondor.transfer.order import prepare
-
-            prepare(submission)
-        start = _script(submission, transfer, os.environ)
-        durable.write_atomically(folder / terms.SCRIPT, os.fsencode(start))
-        durable.write_atomically(folder / terms.START_LOG, b"")
+        write_atomically(folder / submit_file.SCRIPT, os.fsencode(script))
+        write_atomically(folder / submit_file.START_LOG, b"")
         return pool.submit(commands)
 
     def query(self, ids: Collection[str]) -> Mapping[str, QueueState]:
@@ -89,18 +88,13 @@ class HtcondorScheduler:
     def enclosing_allocation(self, spec: JobSpec) -> Allocation | None:
         return enclosing_allocation()
 
+    def transfer(self, spec: JobSpec) -> Transfer | None:
+        options = HtcondorOptions.of(spec)
+        if options.transfer == "auto" and not options.inputs and not options.outputs:
+            with suppress(SchedulerError):
+                if any(pool.machines().values()):
+                    return None
+        return Transfer(options.inputs, options.outputs) if options.transfer else None
 
-def _transfers(spec: JobSpec) -> bool:
-    options = HtcondorOptions.of(spec)
-    if options.transfer != "auto":
-        return options.transfer
-    if not options.inputs and not options.outputs:
-        with suppress(SchedulerError):
-            return not any(pool.machines().values())
-    return True
-
-
-def _script(submission: Submission, transfer: bool, environment: Mapping[str, str]) -> str:
-    if transfer:
-        return script.for_transfer(submission)
-    return script.for_shared_files(submission, environment)
+    def connect(self) -> RemoteFiles:
+        return Chirp()

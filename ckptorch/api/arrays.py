@@ -21,6 +21,7 @@ from ckptorch.sdk import registry
 from ckptorch.sdk.scheduler import ALIVE, ArrayScheduler
 from ckptorch.spec.model import Array, JobSpec
 from ckptorch.supervisor.submission import submission_for
+from ckptorch.transfer.packing import pack
 
 
 def submit_array(spec: JobSpec, base: Path, *, check_engine: bool = True) -> list[Job]:
@@ -95,7 +96,7 @@ def _enqueue(tasks: Sequence[tuple[JobDirectory, JobSpec]], name: str) -> None:
                 journal = job.journal()
                 job.update(spec)
                 queueing.issue_ticket(job, journal, name, ticket)
-                requests.append(submission_for(job, journal.state))
+                requests.append(pack(submission_for(job, journal.state), name))
         ids = scheduler.submit_array(requests, array)
     except BaseException as error:
         for request in requests:

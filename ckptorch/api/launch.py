@@ -32,6 +32,7 @@ from ckptorch.supervisor.attempts import Attempts
 from ckptorch.supervisor.submission import submission
 from ckptorch.sweep.controller import Controller
 from ckptorch.sweep.trial_jobs import sampled_spec
+from ckptorch.transfer.packing import pack
 
 
 def submit_job(spec: JobSpec, base: Path, *, check_engine: bool = True) -> Job:
@@ -59,6 +60,7 @@ def describe_submission(spec: JobSpec, base: Path) -> str:
     name, array = choose_scheduler(spec), spec.array
     scheduler, first = registry.scheduler(name), task_spec(spec, array.tasks[0]) if array else spec
     request = submission(first, index.home(base) / first.name, name, State(ticket="TICKET"))
+    request = pack(request, name, dry_run=True)
     if not array:
         return scheduler.describe(request)
     if isinstance(scheduler, ArrayScheduler):

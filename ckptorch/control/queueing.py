@@ -15,6 +15,7 @@ from ckptorch.sdk import registry
 from ckptorch.sdk.scheduler import ALIVE, Held, shown_id
 from ckptorch.spec.model import Array, JobSpec
 from ckptorch.supervisor.submission import submission_for
+from ckptorch.transfer.packing import pack
 
 _LETTING_GO_S = 5.0
 
@@ -40,7 +41,8 @@ def issue_ticket(
 def enqueue(job: JobDirectory, journal: Journal, scheduler: str) -> None:
     issue_ticket(job, journal, scheduler)
     try:
-        scheduler_id = registry.scheduler(scheduler).submit(submission_for(job, journal.state))
+        request = pack(submission_for(job, journal.state), scheduler)
+        scheduler_id = registry.scheduler(scheduler).submit(request)
     except BaseException as error:
         void_ticket(journal, error)
         raise

@@ -7,8 +7,9 @@ too. The highest number owns the job until it empties its file, dies, or stops t
 import os
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Literal
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ from msgspec import Struct
 from ckptorch.base import durable
 from ckptorch.base.processes import Identity
 from ckptorch.errors import CkptorchError, DamagedError, OwnedError
+from ckptorch.sdk.transfer import RemoteFiles
 
 FORMAT = 1
 HEARTBEAT_S = 5.0
@@ -36,17 +38,50 @@ class Owner(Struct, frozen=True):
     role: Role
 
 
+class _LocalFiles:
+    """As much of `RemoteFiles` as a lease uses, for a directory that this host can see."""
+
+    listdir, stat = staticmethod(os.listdir), staticmethod(os.stat)
+    mkdir, link, unlink = staticmethod(os.mkdir), staticmethod(os.link), staticmethod(os.unlink)
+    truncate, touch = staticmethod(os.truncate), staticmethod(os.utime)
+
+    def read(self, path: PurePath) -> Iterator[bytes]:
+        yield Path(path).read_bytes()
+
+    def replace(self, path: PurePath, blocks: Iterable[bytes], *, sync: bool) -> None:
+        with open(path, "wb", opener=durable.open_private) as file:
+            file.writelines(blocks)
+
+
+_Files = RemoteFiles | _LocalFiles
+
+
 def current_owner(directory: Path) -> Owner | None:
-    return _live_owner(directory / "lease", _newest(directory / "lease"), time.time())
+    files, lease = _LocalFiles(), directory / "lease"
+    return _live_owner(files, lease / str(_newest(files, lease)), time.time())
 
 
 class Lease:
-    """A context manager. Entering raises `OwnedError` if an owner outlasts `wait_s`."""
+    """A context manager. Entering raises `OwnedError` if an owner outlasts `wait_s`.
 
-    def __init__(self, directory: Path, role: Role, wait_s: float = 0.0) -> None:
+    With `remote`, `directory` is on the submit host. An allocation that owns the job is not waited
+    for if `supersedes` returns true.
+    """
+
+    def __init__(
+        self,
+        directory: PurePath,
+        role: Role,
+        wait_s: float = 0.0,
+        *,
+        remote: RemoteFiles | None = None,
+        supersedes: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._files: _Files = remote or _LocalFiles()
         self._directory = directory / "lease"
         self._me = Owner(Identity.of(os.getpid()), role)
         self._wait_s = wait_s
+        self._supersedes = supersedes
         self._number = 0
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
@@ -64,55 +99,58 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._heart.join()
-        with suppress(FileNotFoundError):
-            os.truncate(self._path, 0)
+        with suppress(FileNotFoundError, ConnectionError):
+            self._files.truncate(self._path, 0)
 
     def check(self) -> None:
-        if _newest(self._directory) != self._number:
+        if _newest(self._files, self._directory) != self._number:
             raise LeaseLostError(
                 f"{self._directory.parent} was moved, or another process has taken the job over."
             )
 
     @property
-    def _path(self) -> Path:
+    def _path(self) -> PurePath:
         return self._directory / str(self._number)
 
     def _try_to_take(self) -> Owner | None:
-        """The owner in the way, if there is one."""
-        self._directory.mkdir(mode=0o700, exist_ok=True)
-        claim = self._directory / f"claim-{os.urandom(6).hex()}"
+        """Returns the owner that is in the way, if there is one."""
+        files, claim = self._files, self._directory / f"claim-{os.urandom(6).hex()}"
+        with suppress(FileExistsError):
+            files.mkdir(self._directory, 0o700)
         try:
-            with open(claim, "xb", opener=durable.open_private) as file:
-                file.write(durable.encode(self._me, FORMAT))
+            files.replace(claim, [durable.encode(self._me, FORMAT)], sync=False)
             # Heartbeats bear the file server's time, so ask the file server what time it is.
-            now = claim.stat().st_mtime
+            now = files.stat(claim).st_mtime
             while True:
-                newest = _newest(self._directory)
-                if owner := _live_owner(self._directory, newest, now):
+                newest = _newest(files, self._directory)
+                owner = _live_owner(files, self._directory / str(newest), now)
+                if owner and (owner.role == "control" or not self._supersedes()):
                     return owner
                 self._number = newest + 1
                 with suppress(FileExistsError):
-                    os.link(claim, self._path)
+                    files.link(claim, self._path)
                 # Ask the file, not the call: NFS may report a link that it made as failed.
-                if claim.stat().st_nlink > 1:
-                    if _newest(self._directory) == self._number:
-                        self._sweep(now)
+                if files.stat(claim).st_nlink > 1:
+                    if _newest(files, self._directory) == self._number:
+                        self._remove_old_files(now)
                         return None
-                    self._path.unlink(missing_ok=True)
+                    with suppress(FileNotFoundError):
+                        files.unlink(self._path)
         finally:
-            claim.unlink(missing_ok=True)
-
-    def _sweep(self, now: float) -> None:
-        for path in self._directory.iterdir():
             with suppress(FileNotFoundError):
-                former = path.name.isdigit() and int(path.name) < self._number
-                if former or now - path.stat().st_mtime > STALE_S:
-                    path.unlink()
+                files.unlink(claim)
+
+    def _remove_old_files(self, now: float) -> None:
+        for name in self._files.listdir(self._directory):
+            with suppress(FileNotFoundError):
+                former = name.isdigit() and int(name) < self._number
+                if former or now - self._files.stat(self._directory / name).st_mtime > STALE_S:
+                    self._files.unlink(self._directory / name)
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_S):
             with suppress(OSError):
-                os.utime(self._path)
+                self._files.touch(self._path)
 
     def _refusal(self, owner: Identity) -> str:
         name = self._directory.parent.name
@@ -124,19 +162,18 @@ class Lease:
         return f"Job {name!r} is already running, as process {owner.pid} on {owner.host}. {way_out}"
 
 
-def _newest(directory: Path) -> int:
+def _newest(files: _Files, directory: PurePath) -> int:
     try:
-        return max((int(name) for name in os.listdir(directory) if name.isdigit()), default=0)
+        return max((int(name) for name in files.listdir(directory) if name.isdigit()), default=0)
     except FileNotFoundError:
         return 0
 
 
-def _live_owner(directory: Path, number: int, now: float) -> Owner | None:
-    path = directory / str(number)
+def _live_owner(files: _Files, path: PurePath, now: float) -> Owner | None:
     try:
-        with path.open("rb") as file:  # Opening makes NFS refresh the timestamp.
-            owner = durable.decode(file.read(), Owner, FORMAT, path)
-            silent_s = now - os.fstat(file.fileno()).st_mtime
+        # Read first, because opening the file makes NFS refresh its timestamp.
+        owner = durable.decode(b"".join(files.read(path)), Owner, FORMAT, path)
+        silent_s = now - files.stat(path).st_mtime
     except (FileNotFoundError, DamagedError):
         return None
     alive = owner.process.is_alive()

@@ -1,4 +1,4 @@
-"""ckptorch, its libraries and the user's CRIU, as one archive for nodes that have only Python."""
+"""Archives ckptorch, its libraries and the engines' programs, for nodes that have only Python."""
 
 import hashlib
 import io
@@ -15,34 +15,44 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ckptorch.base.durable import open_private
-from ckptorch_criu.install import installed_criu
+from ckptorch.sdk import registry
+from ckptorch.sdk.transfer import PortableEngine
 
 _SITE = f"runtime/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
 _GROUPS = ("ckptorch.engines", "ckptorch.schedulers")
 
 
-def place_bundle(target: Path, shelf: Path) -> None:
-    """The jobs that have one `shelf` share one copy, by hard links."""
-    trees = _trees()
-    shared = shelf / f".runtime-{_fingerprint(trees.values())}.tar.gz"
+def write_bundle(target: Path, home: Path) -> None:
+    """All the jobs in the directory `home` share one copy, by hard links."""
+    trees = _contents()
+    shared = home / f".runtime-{_fingerprint(trees.values())}.tar.gz"
     if not shared.exists():
-        _pack(trees, shared)
+        _write_archive(trees, shared)
     target.unlink(missing_ok=True)
     try:
         os.link(shared, target)
-    except FileNotFoundError:  # Swept by a submission from another installation.
-        _pack(trees, target)
+    except FileNotFoundError:  # A submission from another installation has just removed it.
+        _write_archive(trees, target)
     except OSError:
         shutil.copyfile(shared, target)
-    for other in shelf.glob(".runtime-*.tar.gz"):
+    for other in home.glob(".runtime-*.tar.gz"):
         with suppress(OSError):
             if other != shared and other.stat().st_nlink == 1:
                 other.unlink()
 
 
+def engine_directories() -> dict[str, Path]:
+    """The engines' own programs, by the names of their directories in the archive."""
+    return {
+        f"runtime/{name}": directory
+        for name, engine in registry.engines().items()
+        if isinstance(engine, PortableEngine) and (directory := engine.portable_directory())
+    }
+
+
 @contextmanager
-def drafting(path: Path) -> Iterator[BinaryIO]:
-    """A new private file, which appears at `path` once it is whole."""
+def open_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Opens a new private file, which appears at `path` once it is complete."""
     draft = path.with_name(f".{os.urandom(6).hex()}.tmp")
     try:
         with open(draft, "xb", opener=open_private) as file:
@@ -54,9 +64,9 @@ def drafting(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def _pack(trees: dict[str, Path], path: Path) -> None:
+def _write_archive(trees: dict[str, Path], path: Path) -> None:
     with (
-        drafting(path) as file,
+        open_atomically(path) as file,
         tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, dereference=True) as archive,
     ):
         for name, tree in trees.items():
@@ -67,27 +77,25 @@ def _pack(trees: dict[str, Path], path: Path) -> None:
             archive.addfile(entry, io.BytesIO(text.encode()))
 
 
-def _trees() -> dict[str, Path]:
+def _contents() -> dict[str, Path]:
     """Files and directories, by their names in the archive."""
     backends = [point for group in _GROUPS for point in metadata.entry_points(group=group)]
-    trees = {}
+    trees = engine_directories()
     for library in _libraries(point.dist for point in backends if point.dist):
         for name in _top_level_names(library):
             if (path := Path(str(library.locate_file(name)))).exists():
                 trees[f"{_SITE}/{name}"] = path
-    # By import, because an editable installation does not list its files.
+    # Find our own packages by import: an editable installation does not list its files.
     for package in sorted({"ckptorch", *(point.module.split(".")[0] for point in backends)}):
         if (found := find_spec(package)) and found.origin:
             path = Path(found.origin)
             path = path.parent if found.submodule_search_locations else path
             trees[f"{_SITE}/{path.name}"] = path
-    if criu := installed_criu():
-        trees["runtime/criu"] = criu.parent
     return trees
 
 
 def _libraries(roots: Iterable[metadata.Distribution]) -> list[metadata.Distribution]:
-    """All that `roots` require, directly or not, but for extras."""
+    """The libraries that `roots` require, directly or not, leaving out their extras."""
     found: dict[str, metadata.Distribution] = {}
     waiting = list({root.name: root for root in roots}.values())
     while waiting:
