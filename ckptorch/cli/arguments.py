@@ -164,7 +164,7 @@ class JobSource:
 
     def show_resolved(self) -> None:
         spec, _ = self.resolve()
-        shown = msgspec.to_builtins(spec) | msgspec.structs.asdict(spec.resources)
+        shown = spec.to_fields() | msgspec.structs.asdict(spec.resources)
         # No job-file key sets these, and printing them would make them a public interface.
         del shown["sweep"], shown["clonable"]
         if spec.workers:
