@@ -11,8 +11,7 @@ import pytest
 import ckptorch
 from ckptorch.cli import COMMANDS, cli
 from ckptorch.jobfile.load import load_job
-from ckptorch.jobfile.sweep_file import load_sweep
-from ckptorch.jobfile.sweep_keys import OWN_KEYS
+from ckptorch.jobfile.sweep_file import SWEEP_KEYS, load_sweep
 from support.needs import CHECKOUT
 
 PAGES = {path.name: path for path in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/**/*.md"))}
@@ -86,7 +85,7 @@ def test_nothing_public_is_left_out():
     wanted = {
         "commands.md": {*COMMANDS, *fields, *(flag for flag in flags if flag.startswith("--"))},
         "python-api.md": {*ckptorch.__all__, *(n for n in vars(ckptorch.Job) if n[0] != "_")},
-        "sweeps.md": set(OWN_KEYS),
+        "sweeps.md": set(SWEEP_KEYS),
     }
     for page, names in wanted.items():
         assert not names - set(re.findall(r"`([\w.-]+)", PAGES[page].read_text())), page

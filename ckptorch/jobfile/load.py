@@ -1,6 +1,6 @@
 """Makes a JobSpec from a job file, a command line or Python values.
 
-The strongest source wins, key by key: `--set`, the job, its profile, the model's default.
+For each key, the first of these that sets it wins: `--set`, the job, its profile, the default.
 """
 
 import os
@@ -16,7 +16,6 @@ from ckptorch.base.units import format_duration
 from ckptorch.errors import InputError
 from ckptorch.jobfile.keys import CORE_KEYS, job_keys
 from ckptorch.jobfile.names import name_for_command, valid_name
-from ckptorch.jobfile.profiles import find_profile
 from ckptorch.jobfile.settings import (
     Keys,
     Overrides,
@@ -28,39 +27,40 @@ from ckptorch.jobfile.settings import (
 from ckptorch.jobfile.yaml_reader import read_file
 from ckptorch.sdk import registry
 from ckptorch.spec.model import JobSpec, Workers
-from ckptorch.spec.tree import Node, Place, Table, from_python, is_null
+from ckptorch.spec.tree import Node, Place, Table, did_you_mean, from_python, is_null
 
+# In a checkout this is a link to the top-level configs/; a wheel holds the files themselves.
+SHIPPED_PROFILES = Path(__file__).with_name("configs")
 _NOT_IN_A_PROFILE = ("name", "command", "profile")
 _STREAM = re.compile(r"/dev/stdin|/(dev|proc/self)/fd/[0-9]+")
 
 
 def load_job(path: Path, overrides: Overrides = ()) -> JobSpec:
-    """The job in a job file."""
     path = Path(os.path.expanduser(path))
     root = read_file(path)
-    if is_sweep(root):
+    if _is_sweep(root):
         raise root.place.error("this is a sweep file. Use `ckptorch sweep`")
     name = None if _STREAM.fullmatch(str(path)) else valid_name(path.stem)
     return _resolve(root, folder_of(path), overrides, name)
 
 
 def folder_of(path: Path) -> Path:
-    """What a job file's paths are relative to. One that comes through a pipe lies nowhere."""
+    """The folder that a job file's paths are relative to. For a pipe, that is the current one."""
     return Path.cwd() if _STREAM.fullmatch(str(path)) else path.parent
 
 
 def name_in_file(path: Path) -> str:
-    """Of a job or a sweep. The rest of the file may have been spoilt since it was submitted."""
+    """Read only a job's or sweep's name, since the file may have been broken after submission."""
     root = read_file(path)
     entries = {key.value: node for key, node in root.entries} if isinstance(root, Table) else {}
-    if "command" not in entries and not is_sweep(root):
+    if "command" not in entries and not _is_sweep(root):
         raise root.place.error("this is no job file. Give the job's name")
     if "name" not in entries or is_null(entries["name"]):
         return valid_name(path.stem)
     return str(CORE_KEYS["name"].kind.read(entries["name"]))
 
 
-def is_sweep(root: Node) -> bool:
+def _is_sweep(root: Node) -> bool:
     return isinstance(root, Table) and any(key.value == "space" for key, _ in root.entries)
 
 
@@ -86,17 +86,17 @@ def job_from_settings(given: Settings, place: Place, base: Path, name: str | Non
     base, own = Path(os.path.expanduser(base)), without_nulls(given)
     if "command" not in own:
         raise place.error("there is no command. Add one, such as `command: python train.py`")
-    settings = _profile(own.pop("profile", None)) | own
+    settings = _profile_settings(own.pop("profile", None)) | own
     settings.setdefault("workdir", Setting(Path(), place))
     fields = nested_fields(settings, job_keys(), base)
     if "name" not in fields:
         command = fields["command"]
         words = command.split() if isinstance(command, str) else command
         fields["name"] = name or name_for_command(words)
-    for section, options in registry.options().items():  # So that the defaults are stored too.
+    for section, options in registry.options().items():  # Store their defaults too.
         fields[section] = asdict(msgspec.convert(fields.get(section, {}), options))
     job = JobSpec.from_fields(fields)
-    _check_whole(job, settings)
+    _check_job(job, settings)
     check_backend_options(job, settings, place)
     return job
 
@@ -111,19 +111,8 @@ def without_nulls(settings: Settings) -> dict[str, Setting]:
     return {name: setting for name, setting in settings.items() if setting}
 
 
-def _profile(choice: Setting | None) -> dict[str, Setting]:
-    if choice is None:
-        return {}
-    path = find_profile(str(choice.value), choice.place)
-    settings = without_nulls(read_settings(read_file(path), job_keys()))
-    for name in _NOT_IN_A_PROFILE:
-        if name in settings:
-            raise settings[name].place.error(f"a profile cannot set {name}. Set it in the job")
-    return settings
-
-
 def nested_fields(settings: Mapping[str, Setting], keys: Keys, base: Path) -> dict[str, Any]:
-    """The settings, nested and named as the model has them."""
+    """Turn dotted keys into nested dictionaries, with the field names of `spec.model`."""
     fields: dict[str, Any] = {}
     for name, setting in settings.items():
         if name in keys:
@@ -150,23 +139,20 @@ def _absolute(path: Path) -> str:
     return absolute
 
 
-def _check_whole(job: JobSpec, settings: Mapping[str, Setting]) -> None:
+def _check_job(job: JobSpec, settings: Mapping[str, Setting]) -> None:
     if not os.path.isdir(job.workdir):
         raise settings["workdir"].place.error(
             f"workdir: {job.workdir} is not a directory. Create it, or correct the path"
         )
     _check_backends(job, settings)
-    _check_shell_habits(job, settings)
+    _check_shell_syntax(job, settings)
     if job.workers:
         _check_workers(job, job.workers, settings)
-    if job.walltime_s is None:
-        return
-    walltime = f"the walltime of {format_duration(job.walltime_s)}"
     margin = job.checkpoint.margin_s
-    if isinstance(margin, float) and margin >= job.walltime_s:
+    if job.walltime_s and isinstance(margin, float) and margin >= job.walltime_s:
         raise settings["checkpoint.margin"].place.error(
-            f"checkpoint.margin: {format_duration(margin)} leaves nothing of {walltime} "
-            "to work in. Shorten it, or write auto"
+            f"checkpoint.margin: {format_duration(margin)} leaves nothing of the walltime of "
+            f"{format_duration(job.walltime_s)} to work in. Shorten it, or write auto"
         )
 
 
@@ -179,8 +165,8 @@ def _check_backends(job: JobSpec, settings: Mapping[str, Setting]) -> None:
             raise settings[kind].place.error(str(error)) from None
 
 
-def _check_shell_habits(job: JobSpec, settings: Mapping[str, Setting]) -> None:
-    """What only a shell would understand, in places that no shell reads."""
+def _check_shell_syntax(job: JobSpec, settings: Mapping[str, Setting]) -> None:
+    """Refuse shell syntax in values that no shell will read."""
     for name, value in job.env.items():
         if name.endswith("PATH") and re.search(rf"\$\{{?{name}\b", value):
             raise settings[f"env.{name}"].place.error(
@@ -216,3 +202,43 @@ def _check_workers(job: JobSpec, workers: Workers, settings: Mapping[str, Settin
         raise settings["signal.send"].place.error(
             "signal.send: the ranks of a group must save together, which takes a signal. Name one"
         )
+
+
+def _profile_settings(choice: Setting | None) -> dict[str, Setting]:
+    if choice is None:
+        return {}
+    path = _find_profile(str(choice.value), choice.place)
+    settings = without_nulls(read_settings(read_file(path), job_keys()))
+    for name in _NOT_IN_A_PROFILE:
+        if name in settings:
+            raise settings[name].place.error(f"a profile cannot set {name}. Set it in the job")
+    return settings
+
+
+def _find_profile(name: str, place: Place) -> Path:
+    """Look among the user's own profiles, then the site's, then those that ship with ckptorch."""
+    directories = _profile_directories()
+    profiles: dict[str, Path] = {}
+    for directory in directories:
+        try:
+            files = sorted(directory.iterdir())
+        except OSError:
+            continue
+        for file in files:
+            if file.suffix in (".yaml", ".yml"):
+                profiles.setdefault(file.stem, file)
+    if name in profiles:
+        return profiles[name]
+    advice = did_you_mean(name, profiles) or (
+        f"Use one of {', '.join(sorted(profiles))}, or add NAME.yaml to {directories[0]}"
+    )
+    raise place.error(f"profile: there is none named {name!r}. {advice}")
+
+
+def _profile_directories() -> list[Path]:
+    user = os.environ.get("XDG_CONFIG_HOME", "")
+    if not os.path.isabs(user):
+        user = os.path.expanduser("~/.config")
+    site = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
+    roots = [user, *filter(os.path.isabs, site), "/etc"]
+    return [*(Path(root, "ckptorch", "profiles") for root in roots), SHIPPED_PROFILES]

@@ -1,4 +1,4 @@
-"""A job's name, which is also a directory's name and a label in a scheduler's queue."""
+"""Checks and chooses job names, which also name a directory and a job in a scheduler's queue."""
 
 import re
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def check_name(name: str) -> str:
 
 
 def plain_spaces(name: str) -> str:
-    """A no-break space looks like a space, and nobody could type the name again."""
+    """Replace no-break spaces, which look like spaces but would make the name hard to type."""
     return re.sub("[\xa0\u202f\u3000]", " ", name)
 
 
@@ -52,7 +52,7 @@ def _is_visible(character: str) -> bool:
 
 
 def name_for_command(command: Sequence[str]) -> str:
-    """After the program, or after its script if the program is an interpreter."""
+    """Name a job after its program, or after the script if the program is an interpreter."""
     program = PurePath(command[0])
     if not _INTERPRETER.fullmatch(program.name):
         return valid_name(program.stem)

@@ -1,4 +1,4 @@
-"""Puts a trial's values in the place of `{name}`. They stay text, wherever that place is."""
+"""Replaces `{name}` with a trial's value, quoted so that no shell runs the value as code."""
 
 import os
 import re
@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 from ckptorch.errors import InputError
 
-_PLACE = r"(?<!\$)\{(?P<name>[\w.-]+)\}"
+_PLACEHOLDER = r"(?<!\$)\{(?P<name>[\w.-]+)\}"
 _HERE_DOCUMENT = r"(?<!<)<<(?!<)"
 _COMMENT = r"(?<![^\s;&|(])#"
 _SHELL_PARTS = re.compile(
-    rf"""{_PLACE}|{_HERE_DOCUMENT}|{_COMMENT}|\\.|\$?['(]|["`)\n]""", re.DOTALL
+    rf"""{_PLACEHOLDER}|{_HERE_DOCUMENT}|{_COMMENT}|\\.|\$?['(]|["`)\n]""", re.DOTALL
 )
 _CLOSERS = {"'": "'", "$'": "'", '"': '"', "`": "`", "(": ")", "$(": ")", "#": "\n"}
 _QUOTES = ("'", "$'", '"')
@@ -19,7 +19,7 @@ _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:
-    return re.sub(_PLACE, lambda place: values.get(place["name"], place[0]), text)
+    return re.sub(_PLACEHOLDER, lambda match: values.get(match["name"], match[0]), text)
 
 
 def fill_command(
@@ -37,7 +37,7 @@ def fill_command(
 
 
 def fill_script(script: str, values: Mapping[str, str]) -> str:
-    """Raises where no quoting would keep a value from being read as code."""
+    """Raises InputError where no quoting would keep a shell from reading a value as code."""
     opened: list[str] = []
     has_here_document = False
 
@@ -53,7 +53,7 @@ def fill_script(script: str, values: Mapping[str, str]) -> str:
                     f"{value!r} cannot be quoted for {text} in backticks or after the start of "
                     "a here-document. Pass it through job.env"
                 )
-            # Step out of the quotes that surround the place, and back in.
+            # Step out of the quotes that surround the placeholder, and back in.
             return f"{_CLOSERS[inside]}{quoted}{inside}" if inside in _QUOTES else quoted
         if inside in ("'", "#"):  # A backslash escapes nothing here.
             if text.endswith(_CLOSERS[inside]):

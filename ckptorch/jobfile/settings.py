@@ -1,4 +1,4 @@
-"""Reads a tree, or `--set` strings, against a table of dotted keys."""
+"""Reads a file's tree and `--set` strings into values by dotted key, and explains unknown keys."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,9 +18,7 @@ class Setting:
 
 Keys = Mapping[str, Key]
 Settings = dict[str, Setting | None]
-"""By dotted key; an entry of a table is `env.NAME`. None stands for a key set to null."""
-
-
+"""Values by dotted key, such as `walltime` or `env.NAME`. None stands for a key set to null."""
 Overrides = Mapping[str, object] | Sequence[str]
 """Values by dotted key, or the `KEY=VALUE` strings of `--set`."""
 
@@ -86,7 +84,7 @@ def _walk(table: Table, prefix: str, keys: Keys) -> Iterator[tuple[str, Place, S
         key = keys.get(name)
         if key and not key.kind.check_entry_name:
             is_home = key.kind is PATH and isinstance(node, Text) and node.value == "~"
-            with _blame(place, name):
+            with _errors_at(place, name):
                 unset = is_null(node) and not is_home
                 setting = None if unset else Setting(key.kind.read(node), place)
             yield name, place, setting
@@ -106,14 +104,14 @@ def _walk(table: Table, prefix: str, keys: Keys) -> Iterator[tuple[str, Place, S
 def _table_entry(name: str, node: Node, place: Place, keys: Keys) -> Setting:
     for owner, key in keys.items():
         if key.kind.check_entry_name and name.startswith(f"{owner}."):
-            with _blame(place, owner):
+            with _errors_at(place, owner):
                 key.kind.check_entry_name(name.removeprefix(f"{owner}."))
-            with _blame(place, name):
+            with _errors_at(place, name):
                 return Setting(key.kind.read(node), place)
-    raise place.error(f"unknown key {name[:80]!r}. {_advice(name, node, keys)}")
+    raise place.error(f"unknown key {name[:80]!r}. {_unknown_key_advice(name, node, keys)}")
 
 
-def _advice(name: str, node: Node, keys: Keys) -> str:
+def _unknown_key_advice(name: str, node: Node, keys: Keys) -> str:
     section, _, last = name.rpartition(".")
     if ":" in name or "=" in name:
         return "Write `key: value`, with a space after the colon"
@@ -141,7 +139,7 @@ def _advice(name: str, node: Node, keys: Keys) -> str:
 
 
 @contextmanager
-def _blame(place: Place, name: str) -> Iterator[None]:
+def _errors_at(place: Place, name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:

@@ -51,7 +51,7 @@ def read_file(path: Path) -> Node:
 
 
 def read_value(text: str, place: Place) -> Node:
-    """A piece of YAML that is not from a file, and so has no line numbers."""
+    """Read YAML that is not from a file, and so has no line numbers."""
     return _Parser(text, place.source, numbered=False).document()
 
 
@@ -69,7 +69,7 @@ class _Parser:
         self._source = source
         self._numbered = numbered
         self._events = yaml.parse(text, Loader=yaml.BaseLoader)
-        # An alias costs what its anchor did, so a bomb is refused without being expanded.
+        # An alias counts as much as its anchor, so a YAML bomb is refused without being expanded.
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         self._nodes = 0
         self._characters = 0
@@ -106,13 +106,13 @@ class _Parser:
             if event.anchor not in self._anchors:
                 raise place.error(f"YAML reads *{event.anchor} as an alias. If not, {_QUOTE_IT}")
             node, nodes, characters = self._anchors[event.anchor]
-            self._spend(nodes, characters, place)
+            self._count(nodes, characters, place)
             return node
         tag = getattr(event, "tag", None)
         if tag not in (None, "tag:yaml.org,2002:str"):
             raise place.error(f"YAML reads a leading ! as a tag. Remove it, or {_QUOTE_IT}")
         nodes, characters = self._nodes, self._characters
-        self._spend(1, 0, place)
+        self._count(1, 0, place)
         if isinstance(event, yaml.ScalarEvent):
             node = self._scalar(event, place)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -130,18 +130,18 @@ class _Parser:
         return tuple(children)
 
     def _scalar(self, event: yaml.ScalarEvent, place: Place) -> Text:
-        self._spend(0, len(event.value), place)
+        self._count(0, len(event.value), place)
         start = event.start_mark.index if event.start_mark else 0
         end = event.end_mark.index if event.end_mark else 0
         written = self._text[start:end]
-        # Comments may be in any encoding, but a guess at a value's could name the wrong file.
+        # Comments may be in any encoding, but a wrongly decoded value could name the wrong file.
         if _UNDECODED in written:
             raise place.error(f"{event.value[:60]!r} is not UTF-8 text. Save the file as UTF-8")
-        if surprise := _surprise(event, written, self._text, start, end):
-            raise place.error(surprise)
+        if pitfall := _pitfall(event, written, self._text, start, end):
+            raise place.error(pitfall)
         return Text(place, event.value, quoted=bool(event.style or event.tag))
 
-    def _spend(self, nodes: int, characters: int, place: Place) -> None:
+    def _count(self, nodes: int, characters: int, place: Place) -> None:
         self._nodes += nodes
         self._characters += characters
         if self._nodes > MAX_NODES or self._characters > MAX_BYTES:
@@ -180,8 +180,8 @@ class _Parser:
         return place.error(f"not valid YAML: {problem}. {advice}")
 
 
-def _surprise(event: yaml.ScalarEvent, written: str, text: str, start: int, end: int) -> str | None:
-    """Valid YAML that would silently mean something else than it seems to."""
+def _pitfall(event: yaml.ScalarEvent, written: str, text: str, start: int, end: int) -> str | None:
+    """Return a message if valid YAML would silently mean something other than it seems to."""
     joins = len(_CONTINUED.findall(written)) > len(_CONTINUED.findall(event.value))
     if joins and event.style != '"':
         return f"YAML would join these lines and keep the backslash. Remove that, or {_USE_BLOCK}"
@@ -208,7 +208,7 @@ def _surprise(event: yaml.ScalarEvent, written: str, text: str, start: int, end:
 
 
 def _are_separate_lines(before: str, written: str) -> bool:
-    """Whether they stand one under the other, and nothing shows that one continues the last."""
+    """Whether the lines are aligned, and nothing shows that one continues the line above."""
     if before.lstrip().startswith("- "):  # Programs that write YAML wrap a list's items like that.
         return False
     return any(

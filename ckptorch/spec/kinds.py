@@ -1,4 +1,4 @@
-"""General kinds of value: how each is read from a tree, and its JSON Schema.
+"""Job-file keys, and the kinds of value that they take: how each is read, and its JSON Schema.
 
 A reader raises InputError with the cause and the way out; its caller adds the place and the key.
 """
@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, TypeVar, get_type_hints
 
@@ -26,9 +27,9 @@ LIST_SCHEMA: Mapping[str, object] = {"type": (*SCALAR, "array"), "items": TEXT_S
 COMMA_ADVICE = "Inside [] or {}, put a value that holds a comma in quotes"
 
 _O = TypeVar("_O", bound="Options")
-_LONGEST_TEXT_BYTES = 100 * 1024  # Linux passes a program no argument or variable over 128 KiB
-_LONGEST_S = 3650 * DAY
-_LARGEST_BYTES = 1 << 50
+_MAX_TEXT_BYTES = 100 * 1024  # Linux passes a program no argument or variable over 128 KiB
+_MAX_DURATION_S = 3650 * DAY
+_MAX_SIZE_BYTES = 1 << 50
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ class Key:
     kind: Kind
     description: str
     mistaken_as: tuple[str, ...] = ()
-    """What people write instead. These only improve the suggestion."""
+    """Wrong names that people give this key. They are not accepted, but lead to a suggestion."""
     suffix: str = ""
-    """What the model's field adds to the key's name: its unit."""
+    """The unit that the model's field adds to the key's name, such as `_s`."""
 
 
 class Options(Struct, frozen=True):
@@ -63,12 +64,12 @@ class Options(Struct, frozen=True):
 
     @classmethod
     def keys(cls) -> dict[str, Key]:
-        """By the field's name."""
+        """Map each field's name to its key."""
         hints = get_type_hints(cls, include_extras=True)
         return {field: hints[field].__metadata__[0] for field in cls.__struct_fields__}
 
     def problems(self, spec: JobSpec) -> Iterable[tuple[str, str]]:
-        """Checks that involve several keys. Yields the dotted key at fault, and the message."""
+        """Check keys against each other. Yield the dotted key at fault, and the message."""
         return ()
 
 
@@ -78,7 +79,7 @@ def text(node: Node) -> str:
         raise InputError(f"expected one value, found {found}. If it is text, put it in quotes")
     if match := re.search("[\0\ud800-\udfff]", node.value):
         raise InputError(f"{match[0]!a} is not a character that a job can hold. Remove it")
-    if len(node.value.encode()) > _LONGEST_TEXT_BYTES:
+    if len(node.value.encode()) > _MAX_TEXT_BYTES:
         raise InputError("it is longer than 100 KiB. Move it to a file that the command reads")
     return node.value
 
@@ -134,26 +135,20 @@ def choice(*words: str, yes: object, no: object) -> Kind:
     meanings: dict[str, object] = {word: word for word in words}
     meanings |= dict.fromkeys(("true", "yes", "on"), yes)
     meanings |= dict.fromkeys(("false", "no", "off"), no)
-
-    def read(node: Node) -> object:
-        value = line(node)
-        if value.lower() not in meanings:
-            advice = did_you_mean(value, meanings) or f"Write {', '.join(words)}, true or false"
-            raise InputError(f"{value!r} is not a choice. {advice}")
-        return meanings[value.lower()]
-
+    read = partial(_read_choice, meanings, f"Write {', '.join(words)}, true or false")
     return Kind(read, {"type": ("string", "boolean"), "enum": (*meanings, True, False)})
 
 
 def one_of(*words: str) -> Kind:
-    def read(node: Node) -> str:
-        value = line(node)
-        if value.lower() not in words:
-            advice = did_you_mean(value, words) or f"Write one of {', '.join(words)}"
-            raise InputError(f"{value!r} is not a choice. {advice}")
-        return value.lower()
-
+    read = partial(_read_choice, {word: word for word in words}, f"Write one of {', '.join(words)}")
     return Kind(read, {"type": ("string",), "enum": words})
+
+
+def _read_choice(meanings: Mapping[str, object], advice: str, node: Node) -> object:
+    value = line(node)
+    if value.lower() not in meanings:
+        raise InputError(f"{value!r} is not a choice. {did_you_mean(value, meanings) or advice}")
+    return meanings[value.lower()]
 
 
 def duration(words: Mapping[str, object], *, bare_unit_s: int | None = None) -> Kind:
@@ -166,11 +161,11 @@ def duration(words: Mapping[str, object], *, bare_unit_s: int | None = None) -> 
         if value.lower() in words:
             return words[value.lower()]
         try:
-            # No unit would mend a zero.
+            # Do not ask for a unit after 0, which is out of range with any unit.
             seconds = 0 if value == "0" else parse_duration(value, bare_unit_s=bare_unit_s)
         except InputError as error:
             raise InputError(f"{error}{alternative}") from None
-        if not 0 < seconds <= _LONGEST_S:
+        if not 0 < seconds <= _MAX_DURATION_S:
             raise InputError(
                 f"{value!r} is out of range. Give more than 0s and up to 3650d{alternative}"
             )
@@ -182,7 +177,7 @@ def duration(words: Mapping[str, object], *, bare_unit_s: int | None = None) -> 
 def _size(node: Node) -> int:
     value = line(node)
     size = parse_size(value)
-    if not MIB <= size <= _LARGEST_BYTES:
+    if not MIB <= size <= _MAX_SIZE_BYTES:
         raise InputError(f"{value!r} is out of range. Give 1M to 1024T; a bare number is MiB")
     return size
 

@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 from msgspec import Struct
 
-Auto = Literal["auto"]
-
 
 class Resources(Struct, frozen=True):
     cpus: int | None = None
@@ -21,7 +19,7 @@ class Resources(Struct, frozen=True):
 
 class CheckpointPolicy(Struct, frozen=True):
     every_s: float | Literal["auto", "never"] = "auto"
-    margin_s: float | Auto = "auto"
+    margin_s: float | Literal["auto"] = "auto"
     keep: int = 3
     rehearse: Literal["auto", "always", "never"] = "auto"
     files: tuple[str, ...] = ()
@@ -68,7 +66,7 @@ class Workers(Struct, frozen=True):
     leader: str | tuple[str, ...] | None = None
     nodes: int = 1
     member: str | None = None
-    """Set in the job that runs a single one of them: its rank, or `leader`."""
+    """Set only in the job that runs a single worker: that worker's rank, or `leader`."""
 
     @property
     def per_node(self) -> int:
@@ -78,7 +76,7 @@ class Workers(Struct, frozen=True):
 class Dimension(Struct, frozen=True):
     kind: Literal["uniform", "loguniform", "int", "choice", "grid"]
     values: tuple[str, ...]
-    """As typed: the two bounds, or the alternatives."""
+    """The two bounds or the alternatives, as the user typed them."""
 
 
 class Metric(Struct, frozen=True):
@@ -101,7 +99,7 @@ class Policy(Struct, frozen=True):
 
 class Sweep(Struct, frozen=True):
     job: "JobSpec"
-    """Each trial, before its parameters are put in."""
+    """The job of each trial, before its parameters are put in."""
     space: dict[str, Dimension]
     metric: Metric
     trials: int
@@ -121,7 +119,7 @@ class JobSpec(Struct, frozen=True):
     engine: str = "auto"
     scheduler: str = "auto"
     walltime_s: float | None = None
-    """Of one allocation. None leaves it to the scheduler."""
+    """The length of one allocation. None leaves it to the scheduler."""
     resources: Resources = Resources()
     checkpoint: CheckpointPolicy = CheckpointPolicy()
     limits: Limits = Limits()
@@ -132,9 +130,9 @@ class JobSpec(Struct, frozen=True):
     sweep: Sweep | None = None
     """If set, the job runs no command, but steers trials."""
     clonable: bool = False
-    """Copies of its checkpoints are to be restored beside it."""
+    """Whether a sweep may restore copies of the job's checkpoints while the job itself runs."""
     options: dict[str, dict[str, Any]] = {}
-    """By backend: the values of the keys that it declares. `Options.of` gives them their types."""
+    """Each backend's own keys, under its name. `Options.of` gives the values their types."""
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "JobSpec":
@@ -162,7 +160,7 @@ class JobSpec(Struct, frozen=True):
 
     @property
     def node_resources(self) -> Resources:
-        """`resources` are those of one worker."""
+        """What one node needs for all of its workers. `resources` are those of one worker."""
         if not self.workers:
             return self.resources
         each, count = self.resources, self.workers.per_node

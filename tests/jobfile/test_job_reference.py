@@ -12,8 +12,7 @@ import msgspec
 import pytest
 import yaml
 
-from ckptorch.jobfile.keys import CORE_KEYS, job_keys
-from ckptorch.jobfile.schema import json_schema
+from ckptorch.jobfile.keys import CORE_KEYS, job_keys, json_schema
 
 MANUAL = (Path(__file__).parents[2] / "docs/reference/job-file.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
@@ -23,7 +22,7 @@ DEFAULTS = dict(re.findall(r"^\| `([\w.]+)` \|(.*?)\|", KEY_TABLE, re.MULTILINE)
 
 def test_the_shipped_schema_is_current():
     shipped = (files("ckptorch.spec") / "job.schema.json").read_text()
-    assert json.loads(shipped) == json_schema(), "renew it as ckptorch/jobfile/schema.py says"
+    assert json.loads(shipped) == json_schema(), "renew it as ckptorch/jobfile/keys.py says"
 
 
 def test_the_manuals_examples_load_and_fit_the_schema(load):

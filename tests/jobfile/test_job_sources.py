@@ -8,8 +8,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from ckptorch.errors import InputError
-from ckptorch.jobfile.load import job_from_command, job_from_mapping, load_job
-from ckptorch.jobfile.profiles import SHIPPED
+from ckptorch.jobfile.load import SHIPPED_PROFILES, job_from_command, job_from_mapping, load_job
 from ckptorch.jobfile.starter import starter_job_file
 
 
@@ -67,7 +66,9 @@ def test_the_users_profile_hides_the_sites_which_hides_the_shipped(load, tmp_pat
 
 
 def test_shipped_profiles(load):
-    jobs = {path.stem: load("command: x", f"profile={path.stem}") for path in SHIPPED.iterdir()}
+    jobs = {
+        path.stem: load("command: x", f"profile={path.stem}") for path in SHIPPED_PROFILES.iterdir()
+    }
     assert {name: (job.scheduler, job.htcondor.transfer) for name, job in jobs.items()} == {
         "backfill": ("slurm", "auto"),
         "preemptible": ("slurm", "auto"),
