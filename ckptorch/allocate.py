@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ckptorch.api.launch import carrier_for
+from ckptorch.api.launch import workload_for
 from ckptorch.errors import EXIT_UNFINISHED, CkptorchError, SchedulerError
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal, log
@@ -57,7 +57,7 @@ def main() -> None:
             allocation,
             admit,
             lease_wait_s=1.5 * STALE_S,
-            carrier=carrier_for(job.spec),
+            workload=workload_for(job.spec),
         )
     except (CkptorchError, OSError) as error:
         log.error("%s", error)

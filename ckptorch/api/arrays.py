@@ -20,7 +20,7 @@ from ckptorch.record.lease import Lease
 from ckptorch.sdk import registry
 from ckptorch.sdk.scheduler import ALIVE, ArrayScheduler
 from ckptorch.spec.model import Array, JobSpec
-from ckptorch.supervisor.submission import submission_for
+from ckptorch.supervisor.allocation import submission_for
 from ckptorch.transfer.packing import pack
 
 

@@ -27,9 +27,9 @@ from ckptorch.runtime import environment, program, selection
 from ckptorch.sdk import registry
 from ckptorch.sdk.scheduler import Allocation, ArrayScheduler, Placement, shown_id
 from ckptorch.spec.model import JobSpec
-from ckptorch.supervisor.allocation import Carrier, supervise
-from ckptorch.supervisor.attempts import Attempts
-from ckptorch.supervisor.submission import submission
+from ckptorch.supervisor.allocation import submission, supervise
+from ckptorch.supervisor.single_job import SingleJob
+from ckptorch.supervisor.workload import Workload
 from ckptorch.sweep.controller import Controller
 from ckptorch.sweep.trial_jobs import sampled_spec
 from ckptorch.transfer.packing import pack
@@ -91,17 +91,17 @@ def run_job(spec: JobSpec, base: Path, on_admission: Callable[[JobDirectory], No
 
     wait_s = 1.5 * STALE_S if requeued else 0
     supervise(
-        job, spec.walltime_s, allocation, admit, lease_wait_s=wait_s, carrier=carrier_for(spec)
+        job, spec.walltime_s, allocation, admit, lease_wait_s=wait_s, workload=workload_for(spec)
     )
     return Job(job.path).status()
 
 
-def carrier_for(spec: JobSpec) -> Callable[..., Carrier]:
+def workload_for(spec: JobSpec) -> type[Workload]:
     if spec.sweep:
         return Controller
     if spec.workers and has_own_members(spec):
         return Lockstep if spec.workers.recovery == "group" else Independent
-    return Attempts
+    return SingleJob
 
 
 def _enclosing_allocation(spec: JobSpec) -> tuple[str | None, Allocation | None]:

@@ -14,7 +14,7 @@ from ckptorch.record.state import State
 from ckptorch.sdk import registry
 from ckptorch.sdk.scheduler import ALIVE, Held, shown_id
 from ckptorch.spec.model import Array, JobSpec
-from ckptorch.supervisor.submission import submission_for
+from ckptorch.supervisor.allocation import submission_for
 from ckptorch.transfer.packing import pack
 
 _LETTING_GO_S = 5.0

@@ -21,7 +21,7 @@ from ckptorch.record.state import State
 from ckptorch.sdk.batch import Queues, Reply
 from ckptorch.sdk.scheduler import Held, shown_id
 from ckptorch.spec.model import Workers
-from ckptorch.supervisor.lifecycle import fallback_point
+from ckptorch.supervisor.retry import fallback_point
 
 ACTIVE = ("queued", "running")
 

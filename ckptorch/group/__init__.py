@@ -1,6 +1,5 @@
-"""Jobs with several workers. docs/how-to/workers.md says which of three ways carries which job.
+"""Jobs whose workers are each a job of their own.
 
-one_image    a group under an engine that images processes: one job, saved as one cut
-independent  each worker is a job of its own, and recovers alone
-lockstep     each rank is a job of its own, and all stop, save and go back together
+`independent` lets each recover alone, and `lockstep` saves and recovers them together. A group that
+is saved as one process image is an ordinary job instead: see `runtime/group_shell.py`.
 """

@@ -1,18 +1,37 @@
-"""One worker that is a job of its own, as the whole job's supervisor sees it."""
+"""One worker that is a job of its own: its supervisor, and the whole job's handle on that.
 
+Commands reach the worker's supervisor on standard input, which srun carries to other nodes at once.
+A signal through srun would reach the worker's own processes too, and a file may take a minute to
+show on NFS.
+"""
+
+import logging
+import os
+import signal
 import subprocess
+import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
 from ckptorch.base.durable import open_private
 from ckptorch.base.processes import describe_status, log_tail, python_command
-from ckptorch.group.worker import Order
 from ckptorch.record import events as e
 from ckptorch.record import worker_layout
 from ckptorch.record.jobdir import JobDirectory
+from ckptorch.record.journal import Journal
+from ckptorch.record.lease import STALE_S
+from ckptorch.sdk.scheduler import Outlook, Submission
 from ckptorch.spec.model import Hooks, JobSpec, Limits
+from ckptorch.supervisor.allocation import supervise
+from ckptorch.supervisor.stop_watcher import WARNING
+
+Command = Literal["save", "stop", "cancel"]
 
 _NO_LIMIT = 10**9
 
@@ -37,11 +56,13 @@ class Member:
         self.state = self.journal.state
         self.events: list[e.Event] = []
         """Since it was last launched."""
+        self.answer: e.Answered | None = None
+        """To the last `save` command."""
         self.is_running = False
         """As of the last `look`, so that `events` are complete once this is false."""
         self._step = step
         self._process: subprocess.Popen[bytes] | None = None
-        self._told: set[Order] = set()
+        self._told: set[Command] = set()
 
     @property
     def has_completed(self) -> bool:
@@ -59,7 +80,7 @@ class Member:
     def launch(self, ticket: str, checkpoint: int | None) -> None:
         self.close()
         chosen = [] if checkpoint is None else [str(checkpoint)]
-        argv = python_command(f"{__package__}.worker", self.job.path, self.node, ticket, *chosen)
+        argv = python_command(__name__, self.job.path, self.node, ticket, *chosen)
         with open(self.job.log, "ab", opener=open_private) as log:
             self._process = subprocess.Popen(
                 [*self._step, *argv],
@@ -70,7 +91,7 @@ class Member:
                 cwd="/",
                 start_new_session=True,
             )
-        self.events, self._told, self.is_running = [], set(), True
+        self.events, self._told, self.answer, self.is_running = [], set(), None, True
 
     def look(self) -> list[e.Event]:
         """What has happened since the last look."""
@@ -79,16 +100,20 @@ class Member:
         self.is_running = self._process is not None and self._process.poll() is None
         news = self.journal.catch_up()
         self.events += news
+        self.answer = next((each for each in news if isinstance(each, e.Answered)), self.answer)
         return news
 
-    def tell(self, order: Order) -> None:
-        if self.is_running and self._process and self._process.stdin and order not in self._told:
-            self._told |= {order} - {"save"}
+    def tell(self, command: Command) -> None:
+        if command == "save":
+            self.answer = None
+        if self.is_running and self._process and self._process.stdin and command not in self._told:
+            self._told |= {command} - {"save"}
             with suppress(BrokenPipeError):
-                self._process.stdin.write(f"{order}\n".encode())
+                self._process.stdin.write(f"{command}\n".encode())
 
-    def last_words(self) -> str:
-        """Of a supervisor that recorded no end."""
+    def why_ended(self) -> str:
+        if self.ended:
+            return self.ended.reason or "it did not save"
         assert self._process
         how = describe_status(self._process.returncode)
         return f"its supervisor {how}, and last said: {log_tail(self.job.log, 1)}"
@@ -121,3 +146,50 @@ def _own_spec(whole: JobDirectory, name: str, master: str) -> JobSpec:
         array=None,
         workers=replace(spec.workers, member=name),
     )
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A share of the job's allocation. The deadline and the requeue are the job's own concern."""
+
+    node: str
+    id = ""
+    task = None
+    jitter_s = 0.0
+
+    def outlook(self) -> Outlook:
+        return Outlook()
+
+    def requeue(self, submission: Submission) -> str:
+        return self.id
+
+
+def _read_commands(job: JobDirectory) -> None:
+    # Not sys.stdin, whose lock this thread would hold while Python exits.
+    with open(0, "rb", buffering=0, closefd=False) as commands:
+        for command in commands:
+            if command == b"stop\n":
+                os.kill(os.getpid(), WARNING)
+            else:
+                job.requests.post("checkpoint" if command == b"save\n" else "cancel")
+    os._exit(1)  # The job's supervisor is dead. This takes the member's processes down too.
+
+
+def main() -> None:
+    """The worker's supervisor. Its arguments are DIRECTORY NODE TICKET [CHECKPOINT]."""
+    directory, node, ticket, *checkpoint = sys.argv[1:]
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    signal.signal(WARNING, lambda *_: None)  # A command may come just after the end.
+    job = JobDirectory(Path(directory))
+
+    def admit(journal: Journal) -> bool:
+        job.requests.withdraw(*job.requests.pending())
+        if journal.state.ticket != ticket:
+            journal.record(e.Submitted(None, ticket))
+        journal.record(e.Advanced())  # The whole job judges progress, as it knows of evictions.
+        if checkpoint:
+            journal.record(e.Rewound(int(checkpoint[0])))
+        threading.Thread(target=_read_commands, args=(job,), daemon=True).start()
+        return True
+
+    supervise(job, None, _Step(node), admit, lease_wait_s=1.5 * STALE_S)

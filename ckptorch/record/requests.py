@@ -24,13 +24,13 @@ class Requests:
         self._path(request).touch(mode=0o600)
         return request
 
-    def pending(self) -> list[Request]:
+    def pending(self, *kinds: Kind) -> list[Request]:
         names = []
         with suppress(FileNotFoundError):
             names = os.listdir(self._directory)
         return [
             Request(kind, name.partition("-")[2])
-            for kind in get_args(Kind)
+            for kind in kinds or get_args(Kind)
             for name in names
             if name.startswith(f"{kind}-")
         ]

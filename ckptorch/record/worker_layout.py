@@ -32,11 +32,14 @@ def has_own_members(spec: JobSpec) -> bool:
     return spec.workers is not None and not spec.workers.member and not is_one_image(spec)
 
 
+def is_member(spec: JobSpec) -> bool:
+    """Whether this is the job of one worker."""
+    return spec.workers is not None and spec.workers.member is not None
+
+
 def is_rank(spec: JobSpec) -> bool:
-    """Whether this is the job of one member of a group."""
-    return (
-        spec.workers is not None and spec.workers.recovery == "group" and bool(spec.workers.member)
-    )
+    """Whether this is the job of one worker that recovers together with the others."""
+    return is_member(spec) and spec.workers is not None and spec.workers.recovery == "group"
 
 
 def ranks(workers: Workers) -> list[str]:

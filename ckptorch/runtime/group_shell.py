@@ -1,4 +1,4 @@
-"""A group as one job: a shell starts the members, and an engine saves them all as one cut."""
+"""A group as one job: a shell starts the members, and an engine saves them all in one image."""
 
 import shlex
 import time
@@ -19,7 +19,7 @@ _FOR_PYTORCH = {
 _NOTE_PID = 'echo $$ >"$0" && exec "$@"'
 
 
-class Group:
+class GroupShell:
     """Each member leaves its pid and its status in files that are saved with the job."""
 
     def __init__(self, job: JobDirectory, scratch: Scratch, container: Container) -> None:
@@ -50,7 +50,7 @@ class Group:
         is_over = all_ended or len(ended) == len(self._members)
         return failure if is_over or time.monotonic() > self._verdict_at else None
 
-    def check_cut(self) -> None:
+    def check_all_alive(self) -> None:
         """The job must be frozen."""
         # All are named: the one that died first often takes others with it.
         if ended := [f"worker {member}" for member in self._members if self._has_failed(member)]:

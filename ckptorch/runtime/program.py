@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptorch.errors import InputError
-from ckptorch.runtime import gpu
 from ckptorch.runtime.environment import shell
 from ckptorch.sdk.engine import Trait
+from ckptorch.sdk.engine_tools import GPU_VARIABLES
 from ckptorch.spec.model import JobSpec
 
 _PYTORCH = re.compile(rb"^\s*(import|from)\s+(torch|lightning|pytorch_lightning)\b", re.MULTILINE)
@@ -51,7 +51,7 @@ def check_runnable(spec: JobSpec, env: Mapping[str, str]) -> None:
 def inspect(spec: JobSpec, env: Mapping[str, str]) -> dict[Trait, str]:
     commands = _split(spec.command) if isinstance(spec.command, str) else [list(spec.command)]
     traits = dict(_traits(commands, spec.workdir, env, depth=2))
-    if sign := gpu.granted(spec, env):
+    if sign := _granted_gpu(spec, env):
         traits["gpu"] = sign
     return traits
 
@@ -126,3 +126,16 @@ def _binary_traits(program: str) -> Iterator[Trait]:
             yield "static"
         if binary.find(b"\xff Go buildinf:") >= 0:
             yield "go"
+
+
+# What schedulers write in `GPU_VARIABLES` for an allocation with no GPU.
+_NO_GPU = ("", "-1", "10000", "NoDevFiles")
+
+
+def _granted_gpu(spec: JobSpec, env: Mapping[str, str]) -> str | None:
+    """What shows that the job is given a GPU, if anything does."""
+    if spec.resources.gpus:
+        return f"resources.gpus is {spec.resources.gpus}"
+    return (
+        ", ".join(f"{n}={env[n]}" for n in GPU_VARIABLES if env.get(n, "") not in _NO_GPU) or None
+    )

@@ -14,8 +14,8 @@ from ckptorch.base.paths import PathMap, is_within
 from ckptorch.base.processes import describe_status, log_tail, python_command, wait_until
 from ckptorch.errors import CkptorchError, EngineError
 from ckptorch.record.jobdir import JobDirectory
-from ckptorch.runtime.execution import Execution, Means, execute
-from ckptorch.runtime.manifest import Manifest, read_manifest
+from ckptorch.runtime.checkpoint import Checkpointer, Manifest, read_manifest, set_up
+from ckptorch.runtime.processes import EngineSetup, JobProcesses
 from ckptorch.runtime.scratch import places, scratch_path
 from ckptorch.sandbox import linux
 from ckptorch.sandbox.isolation import isolate
@@ -29,10 +29,10 @@ _SAVE_TRIES = 4
 _NUMBER = 10**9
 
 
-class Order(Struct, frozen=True):
+class _Request(Struct, frozen=True):
     job: str
     number: int
-    means: Means
+    engine: EngineSetup
 
 
 class Verdict(Struct, frozen=True):
@@ -40,7 +40,7 @@ class Verdict(Struct, frozen=True):
     reason: str = ""
 
 
-def begin(order: Order) -> "subprocess.Popen[bytes]":
+def begin(job: Path, number: int, engine: EngineSetup) -> "subprocess.Popen[bytes]":
     process = subprocess.Popen(
         python_command(__name__),
         stdin=subprocess.PIPE,
@@ -50,7 +50,7 @@ def begin(order: Order) -> "subprocess.Popen[bytes]":
     )
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:
-        process.stdin.write(durable.encode(order, _PROTOCOL))
+        process.stdin.write(durable.encode(_Request(str(job), number, engine), _PROTOCOL))
     return process
 
 
@@ -65,15 +65,15 @@ def main() -> None:
     linux.die_with_parent()
     with suppress(OSError):
         linux.write_setting("/proc/self/oom_score_adj", "1000")
-    verdict = _rehearse(durable.decode(sys.stdin.buffer.read(), Order, _PROTOCOL, "order"))
+    verdict = _rehearse(durable.decode(sys.stdin.buffer.read(), _Request, _PROTOCOL, "request"))
     sys.stdout.buffer.write(durable.encode(verdict, _PROTOCOL))
 
 
-def _rehearse(order: Order) -> Verdict:
-    job = JobDirectory(Path(order.job))
+def _rehearse(request: _Request) -> Verdict:
+    job = JobDirectory(Path(request.job))
     now, scratch, paths = job.location(), scratch_path(job), PathMap(places(job))
     try:
-        manifest = read_manifest(Store(job.checkpoints), order.number)
+        manifest = read_manifest(Store(job.checkpoints), request.number)
     except CkptorchError as error:
         return Verdict("inconclusive", str(error))
     shared = {
@@ -92,41 +92,41 @@ def _rehearse(order: Order) -> Verdict:
         for path in (path for path, entry in shared.items() if entry and entry.held):
             with suppress(FileNotFoundError):
                 os.close(os.open(path, os.O_WRONLY))
-        return _cycle(job, order.means, manifest)
+        return _restore_twice(job, request.engine, manifest)
     except EngineError as error:
         return Verdict("failed", str(error))
     except (CkptorchError, OSError) as error:
         return Verdict("inconclusive", str(error))
 
 
-def _cycle(job: JobDirectory, means: Means, manifest: Manifest) -> Verdict:
-    with execute(job, means, manifest) as execution:
-        execution.restore()
-        if early_end := _run(job, execution) or _save(job, execution):
+def _restore_twice(job: JobDirectory, engine: EngineSetup, manifest: Manifest) -> Verdict:
+    with set_up(job, engine, manifest) as (processes, checkpointer):
+        checkpointer.restore()
+        if early_end := _run(job, processes) or _save(job, processes, checkpointer):
             return early_end
-        manifest = read_manifest(execution.store, _NUMBER)
-    with execute(job, means, manifest) as execution:
-        execution.restore()
-        return _run(job, execution) or Verdict("proven")
+        manifest = read_manifest(checkpointer.store, _NUMBER)
+    with set_up(job, engine, manifest) as (processes, checkpointer):
+        checkpointer.restore()
+        return _run(job, processes) or Verdict("proven")
 
 
-def _run(job: JobDirectory, execution: Execution, seconds: float = _RUN_S) -> Verdict | None:
-    wait_until(lambda: execution.poll() is not None, seconds, longest_nap=0.1)
-    status = execution.poll()
+def _run(job: JobDirectory, processes: JobProcesses, seconds: float = _RUN_S) -> Verdict | None:
+    wait_until(lambda: processes.poll() is not None, seconds, longest_nap=0.1)
+    status = processes.poll()
     if not status:
         return None if status is None else Verdict("proven")
     reason = f"the restored copy {describe_status(status)}. {log_tail(job.stderr, 2)}".strip()
-    # A status may be the job's own, or come of the sandbox, which has no network.
+    # A status may be the job's own, or caused by the sandbox, which has no network.
     return Verdict("failed" if status < 0 else "inconclusive", reason)
 
 
-def _save(job: JobDirectory, execution: Execution) -> Verdict | None:
+def _save(job: JobDirectory, processes: JobProcesses, checkpointer: Checkpointer) -> Verdict | None:
     for tries_left in reversed(range(_SAVE_TRIES)):
         try:
-            execution.save(_NUMBER, stay_frozen=lambda: True)
+            checkpointer.save(_NUMBER, stay_frozen=lambda: True)
             break
         except EngineError:
-            if ended := _run(job, execution, 0.2):
+            if ended := _run(job, processes, 0.2):
                 return ended
             if not tries_left:
                 raise

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from ckptorch.errors import EngineError, InputError, UnfitNodeError
 from ckptorch.runtime import program, selftest
+from ckptorch.runtime.checkpoint import Manifest
 from ckptorch.runtime.environment import Environment
-from ckptorch.runtime.execution import Means
-from ckptorch.runtime.manifest import Manifest
+from ckptorch.runtime.processes import EngineSetup
 from ckptorch.sdk import registry
 from ckptorch.sdk.engine import Installation, Traits
 from ckptorch.spec.model import JobSpec
@@ -19,10 +19,11 @@ class NoEngineError(UnfitNodeError):
 
 @dataclass(frozen=True)
 class Choice:
-    means: Means
+    engine: EngineSetup
     why: str
-    objection: str | None
-    caveat: str | None
+    suits: bool
+    """False if the engine was chosen despite an objection."""
+    warnings: list[str]
 
 
 def working_installation(
@@ -74,18 +75,18 @@ def choose(spec: JobSpec, env: Environment, without: Collection[str] = ()) -> Ch
         label = f"{name} {installation.version}" if engines[name].images_processes else name
         why = " ".join([f"{label} {reason}.", *passed_over.values()])
         objection = suitable[name]
-        means = Means(name, installation, env)
-        return Choice(means, why, objection.reason if objection else None, _caveat(spec, traits))
+        warnings = filter(None, (objection.reason if objection else None, _caveat(spec, traits)))
+        return Choice(EngineSetup(name, installation, env), why, not objection, list(warnings))
     raise NoEngineError(f"No usable engine. {' '.join(passed_over.values())}")
 
 
-def means_to_restore(manifest: Manifest, env: Environment, scratch: str) -> Means:
+def engine_to_restore(manifest: Manifest, env: Environment, scratch: str) -> EngineSetup:
     name = manifest.engine
     try:
         installation = working_installation(name, env, scratch, saved_by=manifest.engine_version)
     except EngineError as error:
         raise UnfitNodeError(str(error)) from error
-    return Means(name, installation, env)
+    return EngineSetup(name, installation, env)
 
 
 def _caveat(spec: JobSpec, traits: Traits) -> str | None:

@@ -14,9 +14,9 @@ from ckptorch.base import durable
 from ckptorch.base.processes import boot_id, wait_until
 from ckptorch.errors import CkptorchError, EngineError
 from ckptorch.record.jobdir import JobDirectory
+from ckptorch.runtime.checkpoint import Checkpointer, read_manifest, set_up
 from ckptorch.runtime.environment import Environment
-from ckptorch.runtime.execution import Execution, Means, execute
-from ckptorch.runtime.manifest import read_manifest
+from ckptorch.runtime.processes import EngineSetup
 from ckptorch.sdk.engine import Installation
 from ckptorch.spec.model import CheckpointPolicy, JobSpec
 
@@ -60,7 +60,7 @@ def first_working(
     try:
         for installation in candidates:
             try:
-                _test(Means(engine, installation, env), scratch)
+                _test(EngineSetup(engine, installation, env), scratch)
             except (CkptorchError, OSError) as error:
                 failures.append(f"{installation.path} fails its self-test: {error}")
             else:
@@ -74,35 +74,35 @@ def first_working(
             durable.write_atomically(cache, durable.encode(_Passed(recent), FORMAT))
 
 
-def _test(means: Means, scratch: str) -> None:
+def _test(engine: EngineSetup, scratch: str) -> None:
     with tempfile.TemporaryDirectory(prefix="ckptorch-", dir=scratch) as workdir:
         policy = CheckpointPolicy(scratch=scratch)
         spec = JobSpec("self-test", ("/bin/sh", "-c", _PROGRAM), workdir, checkpoint=policy)
         job = JobDirectory.create(Path(workdir, "job"), spec)
 
-        def has_spoken() -> bool:
+        def has_printed() -> bool:
             return job.stdout.exists() and job.stdout.stat().st_size > 0
 
-        with execute(job, means) as execution:
-            execution.start()
-            wait_until(lambda: has_spoken() or execution.poll() is not None, _PATIENCE_S)
-            _save(execution)
-            manifest = read_manifest(execution.store, 1)
+        with set_up(job, engine) as (processes, checkpointer):
+            checkpointer.start()
+            wait_until(lambda: has_printed() or processes.poll() is not None, _PATIENCE_S)
+            _save(checkpointer)
+            manifest = read_manifest(checkpointer.store, 1)
         Path(workdir, "go").touch()
-        with execute(job, means, manifest) as execution:
-            execution.restore()
-            wait_until(lambda: execution.poll() is not None, _PATIENCE_S)
-            if (outcome := (execution.poll(), job.stdout.read_bytes())) != _EXPECTED:
+        with set_up(job, engine, manifest) as (processes, checkpointer):
+            checkpointer.restore()
+            wait_until(lambda: processes.poll() is not None, _PATIENCE_S)
+            if (outcome := (processes.poll(), job.stdout.read_bytes())) != _EXPECTED:
                 raise EngineError(f"the restored program gave {outcome}, not {_EXPECTED}")
 
 
-def _save(execution: Execution) -> None:
+def _save(checkpointer: Checkpointer) -> None:
     # As in a real job: a dump can fail when it meets a process that is just exiting.
     for _ in range(2):
         with suppress(EngineError):
-            execution.save(1, stay_frozen=lambda: True, timeout=_PATIENCE_S)
+            checkpointer.save(1, stay_frozen=lambda: True, timeout=_PATIENCE_S)
             return
-    execution.save(1, stay_frozen=lambda: True, timeout=_PATIENCE_S)
+    checkpointer.save(1, stay_frozen=lambda: True, timeout=_PATIENCE_S)
 
 
 def _cache_file() -> Path:

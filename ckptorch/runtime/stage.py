@@ -8,12 +8,34 @@ from pathlib import Path
 import psutil
 
 from ckptorch import native
+from ckptorch.base.paths import is_within
+from ckptorch.errors import UnfitNodeError
 from ckptorch.record.jobdir import JobDirectory
+from ckptorch.record.worker_layout import is_one_image
 from ckptorch.runtime.environment import Environment, argv_of
-from ckptorch.runtime.scratch import MARKER, Scratch
-from ckptorch.sandbox.container import Container
+from ckptorch.runtime.scratch import MARKER, Scratch, places
+from ckptorch.sandbox.container import Container, NamespaceError
 from ckptorch.sandbox.init import LAST_PID
 from ckptorch.sdk.engine import Installation
+
+SHM = "/dev/shm"
+
+
+def container_for(job: JobDirectory, clocks: Mapping[int, int] | None) -> Container:
+    """For a job that is saved as an image: with namespaces, unless this node has none."""
+    known = places(job)
+    moved = {seen: now for seen, now in known.items() if seen != now}
+    # The container's own /dev/shm would hide these.
+    binds = {path: path for path in known if is_within(path, SHM)} | moved
+    try:
+        own_network = is_one_image(job.spec)
+        return Container(namespaces=True, binds=binds, clocks=clocks, own_network=own_network)
+    except NamespaceError as error:
+        for seen, now in moved.items():
+            raise UnfitNodeError(
+                f"The job knows {now} as {seen}, and this node {error}. Move it back."
+            ) from error
+    return Container(namespaces=False)
 
 
 class JobStage:

@@ -1,28 +1,27 @@
-"""One allocation from end to end: take the job, carry it, record the outcome, ask for more."""
+"""One allocation from end to end: take the job's lease, run the loop, and requeue the job."""
 
 import socket
 import time
 from collections.abc import Callable
-from typing import Protocol
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from ckptorch.base.processes import python_command
 from ckptorch.errors import CkptorchError, OwnedError, SchedulerError
 from ckptorch.record import events as e
-from ckptorch.record.jobdir import JobDirectory
+from ckptorch.record.jobdir import LOG, JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease, LeaseLostError
 from ckptorch.record.state import State
-from ckptorch.sdk.scheduler import Allocation, Placement
-from ckptorch.supervisor import hooks, lifecycle
-from ckptorch.supervisor.attempts import Attempts
-from ckptorch.supervisor.lookout import Lookout
+from ckptorch.sdk.scheduler import Allocation, Placement, Submission
+from ckptorch.spec.model import JobSpec
+from ckptorch.supervisor import hooks, retry, save_timing
+from ckptorch.supervisor.loop import Loop
 from ckptorch.supervisor.saving import explain
-from ckptorch.supervisor.submission import submission_for
-
-
-class Carrier(Protocol):
-    def run(self) -> e.Ended: ...
+from ckptorch.supervisor.single_job import SingleJob
+from ckptorch.supervisor.stop_watcher import StopWatcher
+from ckptorch.supervisor.workload import Context, Workload
 
 
 def supervise(
@@ -32,24 +31,23 @@ def supervise(
     admit: Callable[[Journal], bool],
     *,
     lease_wait_s: float = 0.0,
-    carrier: Callable[..., Carrier] = Attempts,
+    workload: Callable[[Context], Workload] = SingleJob,
 ) -> State:
     """`admit` is called once this process owns the job, and says whether it is to run."""
-    lookout = Lookout(allocation, job.requests, walltime_s)
-    with lookout.watching():
+    watcher = StopWatcher(allocation, job.requests, walltime_s)
+    with watcher.watching():
         with Lease(job.path, "allocation", lease_wait_s) as lease:
             journal = job.journal()
             if not admit(journal):
                 return journal.state
             journal.reserve_room()
-            ended = lifecycle.before_allocation(journal.state, job.spec)
+            ended = retry.before_allocation(journal.state, job.spec)
             if not ended:
                 journal.record(e.Began(_host(allocation), allocation.id if allocation else None))
-                ended = _with_cause(
-                    _carry(carrier, job, journal, lease, lookout, allocation), lookout
-                )
+                context = Context(job, journal, lease, watcher, allocation)
+                ended = _with_cause(_run_loop(workload, context), watcher)
             lease.check()
-            journal.record(replace(ended, at=time.time(), used_s=time.monotonic() - lookout.began))
+            journal.record(replace(ended, at=time.time(), used_s=time.monotonic() - watcher.began))
             if ended.phase == "queued" and allocation:
                 _requeue(job, journal, allocation)
         hooks.after_allocation(job, journal.state)
@@ -61,27 +59,20 @@ def _host(allocation: Allocation | None) -> str:
     return node or socket.gethostname()
 
 
-def _with_cause(ended: e.Ended, lookout: Lookout) -> e.Ended:
+def _with_cause(ended: e.Ended, watcher: StopWatcher) -> e.Ended:
     """An eviction is not held against the job, but overrunning the time limit is."""
     if ended.phase != "queued":
         return ended
-    if lookout.ending == "expired":
+    if watcher.ending == "expired":
         return replace(ended, evicted=False, reason="It reached the time limit.")
-    if lookout.given_notice and not ended.evicted:
+    if watcher.given_notice and not ended.evicted:
         return replace(ended, evicted=True, reason=f"Evicted. {ended.reason or ''}".strip())
     return ended
 
 
-def _carry(
-    carrier: Callable[..., Carrier],
-    job: JobDirectory,
-    journal: Journal,
-    lease: Lease,
-    lookout: Lookout,
-    allocation: Allocation | None,
-) -> e.Ended:
+def _run_loop(workload: Callable[[Context], Workload], context: Context) -> e.Ended:
     try:
-        return carrier(job, journal, lease, lookout, allocation).run()
+        return Loop(workload(context)).run()
     except LeaseLostError:
         raise
     except OwnedError as error:
@@ -91,6 +82,7 @@ def _carry(
 
 
 def _requeue(job: JobDirectory, journal: Journal, allocation: Allocation) -> None:
+    """The scheduler's backend sends the request: see its `Allocation.requeue`."""
     try:
         scheduler_id = allocation.requeue(submission_for(job, journal.state))
     except SchedulerError as error:
@@ -102,3 +94,21 @@ def _requeue(job: JobDirectory, journal: Journal, allocation: Allocation) -> Non
     else:
         if scheduler_id != journal.state.scheduler_id:
             journal.record(e.Queued(scheduler_id))
+
+
+def submission(spec: JobSpec, directory: Path, scheduler: str, state: State) -> Submission:
+    """What a scheduler is asked to run for a job."""
+    ticket = state.ticket or ""
+    return Submission(
+        spec=spec,
+        directory=directory,
+        ticket=ticket,
+        command=python_command("ckptorch.allocate", directory, scheduler, ticket),
+        log=directory / LOG,
+        avoid_hosts=tuple(state.unfit_hosts),
+        shortest_useful_s=save_timing.shortest_useful_allocation_s(state),
+    )
+
+
+def submission_for(job: JobDirectory, state: State) -> Submission:
+    return submission(job.spec, job.path, state.scheduler or "", state)

@@ -1,4 +1,4 @@
-"""Runs trial restores beside the live job, whenever that cannot endanger it."""
+"""Decides when to rehearse a restore beside the live job, and records the result."""
 
 import subprocess
 import time
@@ -12,7 +12,8 @@ from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.runtime import rehearsal
-from ckptorch.runtime.execution import Execution
+from ckptorch.runtime.processes import EngineSetup
+from ckptorch.runtime.scratch import scratch_path
 from ckptorch.sdk import registry
 
 _AT_MOST_EVERY_S = 30 * 60
@@ -23,12 +24,12 @@ _COST_IN_SAVES = 4
 
 
 class Rehearsals:
-    def __init__(self, job: JobDirectory, journal: Journal, execution: Execution) -> None:
+    def __init__(self, job: JobDirectory, journal: Journal, engine: EngineSetup) -> None:
         self._job = job
         self._journal = journal
-        self._execution = execution
+        self._engine = engine
         self._policy = job.spec.checkpoint.rehearse
-        self._possible = registry.engine(execution.means.engine).images_processes
+        self._possible = registry.engine(engine.name).images_processes
         self._process: subprocess.Popen[bytes] | None = None
         self._number = 0
         self._second_try = False
@@ -52,7 +53,7 @@ class Rehearsals:
         cost_s = _FIXED_COST_S + _COST_IN_SAVES * state.history[0].durable_s
         if time_left_s is not None and time_left_s < cost_s:
             return
-        scratch = self._execution.scratch.path
+        scratch = scratch_path(self._job)
         disk = saved.logical_bytes  # For the trial's own checkpoint.
         memory = saved.memory_bytes * 1.25 + (disk if host.is_memory_backed(scratch) else 0)
         if host.memory_headroom() < memory + _OWN_MEMORY or host.free_bytes(scratch) < 2 * disk:
@@ -108,13 +109,12 @@ class Rehearsals:
 
     def _begin(self) -> None:
         self._began = time.monotonic()
-        order = rehearsal.Order(str(self._job.path), self._number, self._execution.means)
-        self._process = rehearsal.begin(order)
+        self._process = rehearsal.begin(self._job.path, self._number, self._engine)
 
     def _finish(self) -> bytes:
         assert self._process and self._process.stdout
         with self._process:
             output = self._process.stdout.read()
         self._process = None
-        remove_tree(self._execution.scratch.path / "sandbox")
+        remove_tree(scratch_path(self._job) / "sandbox")
         return output

@@ -4,16 +4,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ckptorch.errors import DamagedError, EngineError
+from ckptorch.errors import CkptorchError, DamagedError, EngineError
 from ckptorch.files.snapshot import RewrittenError
 from ckptorch.record import events as e
 from ckptorch.record.journal import NO_ROOM, Journal
-from ckptorch.record.lease import Lease
-from ckptorch.runtime.execution import Execution
-from ckptorch.runtime.manifest import read_manifest
+from ckptorch.runtime.checkpoint import Checkpointer, read_manifest
+from ckptorch.runtime.processes import JobProcesses
 from ckptorch.spec.model import JobSpec
 from ckptorch.store import Store
-from ckptorch.supervisor import health, lifecycle
+from ckptorch.supervisor import health, retry
 
 # A dump fails now and then because it meets a process that is just exiting. Such failures are
 # quick, so they get more tries than `limits.retries` gives.
@@ -32,7 +31,7 @@ def explain(error: Exception) -> str:
 def adopt_unrecorded(store: Store, journal: Journal) -> None:
     """Take in checkpoints that were committed, but whose line in the journal was lost."""
     chosen = journal.state.rewound_to
-    choice = [] if chosen is None else [e.Rewound(chosen)]  # Which a new checkpoint would end.
+    choice = [] if chosen is None else [e.Rewound(chosen)]  # Or a `Saved` would cancel it.
     for number in store.numbers():
         if number not in journal.state.checkpoints:
             try:
@@ -44,8 +43,16 @@ def adopt_unrecorded(store: Store, journal: Journal) -> None:
 
 def record_setback(journal: Journal, spec: JobSpec, setback: e.Setback) -> None:
     journal.record(setback)
-    if condemned := lifecycle.after_setback(journal.state, spec, setback):
+    if condemned := retry.checkpoint_to_give_up(journal.state, spec, setback):
         journal.record(condemned)
+
+
+def warn_of_risk(journal: Journal, headline: str, reason: str | None) -> None:
+    journal.warn(f"{headline}, so this job may not survive its time limit: {reason}")
+
+
+class SaveCalledOffError(CkptorchError):
+    """The checkpoint must not be committed, and another try would be no better."""
 
 
 class Saver:
@@ -53,24 +60,25 @@ class Saver:
         self,
         spec: JobSpec,
         journal: Journal,
-        lease: Lease,
-        execution: Execution,
-        is_spoiled: Callable[[], bool],
+        processes: JobProcesses,
+        checkpointer: Checkpointer,
+        restored: int | None = None,
     ) -> None:
-        self._is_spoiled = is_spoiled
         self.error = ""
         self.engine_failed = False
         self._spec = spec
         self._journal = journal
-        self._lease = lease
-        self._execution = execution
-        self._unproven = execution.origin.saved.number if execution.origin else None
+        self._processes = processes
+        self._checkpointer = checkpointer
+        self._store = checkpointer.store
+        self._unproven = restored
 
     def save(
         self,
         *,
         is_last: Callable[[], bool],
         deadline: float | None = None,
+        before_commit: Callable[[], None] = lambda: None,
         on_durable: Callable[[int], None] = lambda _: None,
     ) -> int | None:
         """The new checkpoint's number; or None, with `error` set, and the job running if it can.
@@ -81,13 +89,22 @@ class Saver:
         while True:
             began, tries, earlier_error = time.monotonic(), tries + 1, self.error
             try:
-                return self._try(is_last, on_durable)
-            except (EngineError, DamagedError, RewrittenError, OSError) as error:
+                if tries > 1:
+                    before_commit()
+                return self._try(is_last, before_commit, on_durable)
+            except (
+                EngineError,
+                DamagedError,
+                RewrittenError,
+                SaveCalledOffError,
+                OSError,
+            ) as error:
                 self.error, self.engine_failed = explain(error), isinstance(error, EngineError)
-                hopeless = isinstance(error, OSError) and error.errno in NO_ROOM
-            self._execution.thaw()
-            if self._execution.poll() is not None:
-                # The job's end looks like a failed dump, but does not explain many before it.
+                is_full = isinstance(error, OSError) and error.errno in NO_ROOM
+                hopeless = is_full or isinstance(error, SaveCalledOffError)
+            self._processes.thaw()
+            if self._processes.poll() is not None:
+                # A job that ends makes a dump or two fail. More failures had another cause.
                 if tries - 1 > _MOST_FAILURES_OF_AN_EXIT:
                     self._journal.record(e.Setback("save", earlier_error))
                 return None
@@ -95,39 +112,38 @@ class Saver:
             allowed = self._spec.limits.retries + 1
             if now - began < _QUICK_FAILURE_S:
                 allowed = max(allowed, _MOST_QUICK_TRIES)
-            hopeless = hopeless or self._is_spoiled()
             if hopeless or tries >= allowed or (tries > 1 and deadline and now > deadline):
                 self._journal.record(e.Setback("save", self.error))
                 return None
             time.sleep(0.05 * tries)
 
     def prune(self) -> None:
-        if numbers := lifecycle.expired(self._journal.state, self._spec.checkpoint.keep):
+        if numbers := retry.expired(self._journal.state, self._spec.checkpoint.keep):
             # In this order, a crash in between only makes them reappear until the next time.
             self._journal.record(e.Removed(numbers))
             with suppress(OSError):
-                self._execution.store.remove(numbers)
+                self._store.remove(numbers)
 
-    def _check(self) -> None:
-        self._lease.check()
-        if self._is_spoiled():
-            raise EngineError("the scheduler began to end the job while it was being saved")
-
-    def _try(self, is_last: Callable[[], bool], on_durable: Callable[[int], None]) -> int:
-        number = max([self._journal.state.last_number, *self._execution.store.numbers()]) + 1
-        saved = self._execution.save(number, stay_frozen=is_last, before_commit=self._check)
-        self._journal.record(saved, *lifecycle.left_behind(self._journal.state, self._spec))
+    def _try(
+        self,
+        is_last: Callable[[], bool],
+        before_commit: Callable[[], None],
+        on_durable: Callable[[int], None],
+    ) -> int:
+        number = max([self._journal.state.last_number, *self._store.numbers()]) + 1
+        saved = self._checkpointer.save(number, stay_frozen=is_last, before_commit=before_commit)
+        self._journal.record(saved, *retry.superseded(self._journal.state, self._spec))
         if self._unproven:
             self._journal.record(e.Proven(self._unproven, "restore"))
             self._unproven = None
         on_durable(number)
-        # What it shares with older checkpoints may have rotted on disk. While the job lives, saving
-        # again stores those chunks anew, which heals them all.
+        # The chunks that it shares with older checkpoints may have been damaged on disk. While the
+        # job lives, saving again stores them anew, which repairs all those checkpoints.
         try:
-            self._execution.store.verify(number, skip_new=True)
+            self._store.verify(number, skip_new=True)
         except DamagedError as error:
             self._journal.warn(f"{error} Saving again, which mends it.")
             raise
-        for warning in health.drift(self._journal.state.history):
+        for warning in health.growth_warnings(self._journal.state.history):
             self._journal.warn(warning)
         return number

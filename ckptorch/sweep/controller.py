@@ -1,11 +1,11 @@
-"""A sweep's allocation: reads the trials, asks the policy, records its word, and acts on that.
+"""A sweep as a workload: reads the trials, asks the policy, records its decisions, and acts.
 
 A decision is in the journal before anything is done about it, and every action can be repeated.
 So the controller may be killed at any moment.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
@@ -14,14 +14,9 @@ from ckptorch.control import actions
 from ckptorch.control.status import glance, statuses
 from ckptorch.errors import CkptorchError, InputError
 from ckptorch.record import events as e
-from ckptorch.record.jobdir import JobDirectory
-from ckptorch.record.journal import Journal
-from ckptorch.record.lease import Lease
 from ckptorch.sdk.batch import Queues
-from ckptorch.sdk.scheduler import Allocation
-from ckptorch.supervisor import lifecycle
-from ckptorch.supervisor.lifecycle import Stop
-from ckptorch.supervisor.lookout import Lookout
+from ckptorch.supervisor.retry import Stop
+from ckptorch.supervisor.workload import Context, Outcome, SaveResult, Stopped, Workload
 from ckptorch.sweep import space, tpe
 from ckptorch.sweep.board import Board, Change, Created, Dismissed, Trial
 from ckptorch.sweep.policies import policy_for
@@ -29,91 +24,80 @@ from ckptorch.sweep.policies.base import Decision, New
 from ckptorch.sweep.runner import Runner
 from ckptorch.sweep.trial_jobs import TrialJobs, trial_id, trial_paths
 
-_ERRANDS_AT_ONCE = 16
+_ACTIONS_AT_ONCE = 16
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 0.05, 1.0
-_MARGIN_S = 10.0
 _SILENCE_S = 60.0
 _MOST_SILENT_FAILURES = 3
 _MOST_UNSAVED_STOPS = 3
 
 
-class Controller:
-    def __init__(
-        self,
-        job: JobDirectory,
-        journal: Journal,
-        lease: Lease,
-        lookout: Lookout,
-        allocation: Allocation | None,
-    ) -> None:
-        assert job.spec.sweep
-        self._job = job
-        self._sweep = job.spec.sweep
-        self._journal = journal
-        self._lease = lease
-        self._lookout = lookout
-        self._allocation = allocation
-        self._board = Board(job.path, self._sweep.metric)
+class Controller(Workload):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        assert self.spec.sweep
+        self._sweep = self.spec.sweep
+        self._board = Board(self.job.path, self._sweep.metric)
         self._policy = policy_for(self._sweep)
-        self._jobs = TrialJobs(job)
+        self._jobs = TrialJobs(self.job)
         self._queues = Queues()
-        self._pool = ThreadPoolExecutor(_ERRANDS_AT_ONCE)
+        self._pool = ThreadPoolExecutor(_ACTIONS_AT_ONCE)
         self._runners: dict[str, Runner] = {}
         self._warned: set[str] = set()
+        self._last_seen: object = None
 
     @property
     def _trials(self) -> list[Trial]:
         return list(self._board.trials.values())
 
-    def run(self) -> e.Ended:
-        self._journal.record(e.Advanced())
+    def launch(self, checkpoint: int | None) -> None:
+        self.journal.record(e.Advanced())
         self._check_that_clones_can_differ()
+
+    def poll(self) -> Outcome | None:
+        if self.watcher.stop():
+            return None  # No further trial is to start.
+        began = time.process_time()
+        self.context.lease.check()
         try:
-            with self._pool:
-                stop = self._steer_until_stopped()
-        except (CkptorchError, OSError):
-            self._lease.check()
-            actions.stop_all(trial_paths(self._job), "park")
+            is_done = self._steer()
+        except CkptorchError:
+            self._stop_trials("park")
             raise
-        if not stop:
-            return self._outcome()
-        if stop == "descheduled":
-            actions.stop_all(trial_paths(self._job), "cancel")
-        used_s, requeues = time.monotonic() - self._lookout.began, self._allocation is not None
-        return lifecycle.after_stop(
-            self._journal.state, self._job.spec, stop, used_s=used_s, can_requeue=requeues
-        )
+        # Quick while trials are, and never busy enough to take a core from them.
+        patient_s = _SHORTEST_NAP_S + (time.monotonic() - self.watcher.began) / 2000
+        self.tick_s = min(max(patient_s, 4 * (time.process_time() - began)), _LONGEST_NAP_S)
+        return self._outcome() if is_done else None
 
-    def _steer_until_stopped(self) -> Stop | None:
-        seen: object = None
-        while not (stop := self._stop()):
-            began = time.process_time()
-            self._lease.check()
-            changed = self._observe()
-            self._check_for_lost_work()
-            parked = [(trial.is_parked, trial.is_open) for trial in self._trials]
-            if changed or parked != seen:
-                self._decide()
-            seen = parked
-            self._check_for_silence()
-            self._act()
-            if (
-                not changed
-                and all(trial.closed for trial in self._trials)
-                and not self._ask_policy()
-            ):
-                return None
-            # Quick while trials are, and never busy enough to take a core from them.
-            patient_s = _SHORTEST_NAP_S + (time.monotonic() - self._lookout.began) / 2000
-            self._lookout.nap(
-                min(max(patient_s, 4 * (time.process_time() - began)), _LONGEST_NAP_S)
-            )
-        return stop
+    def save(
+        self, stop: Callable[[], Stop | None], on_durable: Callable[[int], None]
+    ) -> SaveResult:
+        """All that the controller knows is in its journal, and the trials run on without it."""
+        return SaveResult(None, outcome=Stopped(stop()))
 
-    def _stop(self) -> Stop | None:
-        deadline, now = self._lookout.deadline, time.monotonic()
-        is_late = deadline and now > deadline - min(_MARGIN_S, (deadline - self._lookout.began) / 4)
-        return self._lookout.stop() or ("deadline" if is_late else None)
+    def wants_save(self, *, is_due: bool, is_requested: bool) -> bool:
+        return False
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        if self.watcher.stop() == "descheduled":
+            self._stop_trials("cancel")
+
+    def _stop_trials(self, kind: actions.StopKind) -> None:
+        self._pool.shutdown()
+        self.context.lease.check()
+        actions.stop_all(trial_paths(self.job), kind)
+
+    def _steer(self) -> bool:
+        """One round of observing, deciding and acting. True once the sweep is over."""
+        changed = self._observe()
+        self._check_for_lost_work()
+        seen = [(trial.is_parked, trial.is_open) for trial in self._trials]
+        if changed or seen != self._last_seen:
+            self._decide()
+        self._last_seen = seen
+        self._check_for_silence()
+        self._act()
+        return not changed and all(t.closed for t in self._trials) and not self._ask_policy()
 
     def _open_runners(self) -> list[Runner]:
         """Every clone is made before any parent runs on, since only these may run one."""
@@ -167,7 +151,7 @@ class Controller:
                 params = tpe.suggest(sweep, self._trials, index)
             else:
                 params = space.sample(sweep, index)
-            name = trial_id(self._job.name, index)
+            name = trial_id(self.job.name, index)
             yield Created(name, params, decision.until, parent.id if parent else None)
             index += 1
 
@@ -180,13 +164,13 @@ class Controller:
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            self._journal.warn(message)
+            self.journal.warn(message)
 
     def _check_that_clones_can_differ(self) -> None:
         job, mutable = self._sweep.job, self._sweep.policy.mutable or self._sweep.space
         given = repr((job.command, job.env))
         if job.clonable and (fixed := [name for name in mutable if f"{{{name}}}" in given]):
-            self._journal.warn(
+            self.journal.warn(
                 f"A clone keeps its parent's arguments, so a change of {', '.join(fixed)} has no "
                 "effect unless the program rereads $CKPTORCH_PARAMS, or uses `engine: signal`."
             )

@@ -20,7 +20,7 @@ from ckptorch.sdk import registry
 from ckptorch.spec.kinds import PATTERNS
 from ckptorch.spec.model import JobSpec, Sweep
 from ckptorch.store import Store
-from ckptorch.supervisor.lifecycle import fallback_point
+from ckptorch.supervisor.retry import fallback_point
 from ckptorch.sweep.board import Board, Trial
 from ckptorch.sweep.metrics import Reader
 from ckptorch.sweep.space import sample, typed

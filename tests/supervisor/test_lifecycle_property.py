@@ -1,6 +1,6 @@
 """Whatever befalls a job, and wherever a commit is cut, it can go on from saved work.
 
-The store, the journal, the saver and the lifecycle are the real ones. Only the process is a
+The store, the journal, the saver and the retry policy are the real ones. Only the process is a
 stand-in: a counter, whose image is that number.
 """
 
@@ -9,7 +9,6 @@ import shutil
 import tempfile
 from itertools import count
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 from hypothesis import settings
@@ -18,10 +17,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from ckptorch.record import events as e
 from ckptorch.record.journal import Journal
-from ckptorch.runtime.manifest import Manifest, read_manifest
+from ckptorch.runtime.checkpoint import Manifest, read_manifest
 from ckptorch.spec.model import CheckpointPolicy, JobSpec
 from ckptorch.store import Store
-from ckptorch.supervisor import lifecycle
+from ckptorch.supervisor import retry
 from ckptorch.supervisor.saving import Saver, adopt_unrecorded, record_setback
 
 SPEC = JobSpec("job", "true", "/", checkpoint=CheckpointPolicy(keep=2))
@@ -33,8 +32,6 @@ class PowerCut(BaseException):
 
 
 class Process:
-    origin = None
-
     def __init__(self, directory, count):
         self.store, self.count = Store(directory / "store"), count
 
@@ -76,8 +73,7 @@ class Life(RuleBasedStateMachine):
 
             return call
 
-        lease = SimpleNamespace(check=lambda: None)
-        saver = Saver(SPEC, self.journal, lease, self.process, lambda: False)
+        saver = Saver(SPEC, self.journal, None, self.process)
         size = (self.directory / "journal.log").stat().st_size if self.promised else 0
         try:
             with mock.patch.multiple(os, **{name: counted(getattr(os, name)) for name in STEPS}):
@@ -105,19 +101,19 @@ class Life(RuleBasedStateMachine):
         self.journal.catch_up()
         self.journal.record(e.Submitted(None, "ticket"), e.Began("node", None))
         adopt_unrecorded(store, self.journal)
-        attempt = lifecycle.next_attempt(self.journal.state, SPEC, "")
-        if isinstance(attempt, lifecycle.Start):
+        assert not retry.before_launch(self.journal.state, SPEC, "")
+        if not (number := retry.fallback_point(self.journal.state)):
             assert not self.promised, "saved work was started again"
             self.process = Process(self.directory, 0)
             return
         for _ in range(failures):
-            record_setback(self.journal, SPEC, e.Setback("restore", "by chance", attempt.number))
-        assert lifecycle.next_attempt(self.journal.state, SPEC, "") == attempt
-        count = self.read(store, attempt.number)
+            record_setback(self.journal, SPEC, e.Setback("restore", "by chance", number))
+        assert retry.fallback_point(self.journal.state) == number
+        count = self.read(store, number)
         assert count >= self.promised
         self.process = Process(self.directory, count)
-        self.journal.record(e.Proven(attempt.number, "restore"))
-        self.proven = attempt.number
+        self.journal.record(e.Proven(number, "restore"))
+        self.proven = number
 
     @invariant()
     def the_newest_proven_checkpoint_is_kept_and_every_stored_one_is_whole(self):

@@ -8,10 +8,10 @@ from ckptorch.errors import EngineError
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
-from ckptorch.runtime.manifest import Manifest
+from ckptorch.runtime.checkpoint import Manifest
 from ckptorch.spec.model import JobSpec, Limits
 from ckptorch.store import Store
-from ckptorch.supervisor import lifecycle
+from ckptorch.supervisor import retry
 from ckptorch.supervisor.allocation import supervise
 from ckptorch.supervisor.saving import Saver, adopt_unrecorded
 
@@ -19,12 +19,10 @@ SPEC = JobSpec("job", "true", "/")
 
 
 class Process:
-    origin = None
-
     def __init__(self, directory):
         self.store = Store(directory / "store")
         self.journal = Journal(directory)
-        self.saver = Saver(SPEC, self.journal, None, self, lambda: False)
+        self.saver = Saver(SPEC, self.journal, None, self)
 
     def save(self, number, **_):
         saved = e.Saved(number, 0, 1, 1, 0)
@@ -48,7 +46,7 @@ def test_checkpoint_whose_line_was_lost_does_not_override_a_chosen_one(process):
     process.journal.record(e.Rewound(1))
     adopt_unrecorded(process.store, process.journal)
     assert process.journal.state.good() == [1, 2, 3]
-    assert lifecycle.fallback_point(process.journal.state) == 1
+    assert retry.fallback_point(process.journal.state) == 1
 
 
 def test_fallback_does_not_return_to_what_was_left_behind(process):
@@ -56,7 +54,7 @@ def test_fallback_does_not_return_to_what_was_left_behind(process):
     process.journal.record(e.Rewound(1))
     process.checkpoint()
     process.journal.record(e.Condemned(4, "damaged"))
-    assert lifecycle.fallback_point(process.journal.state) == 1
+    assert retry.fallback_point(process.journal.state) == 1
 
 
 @pytest.mark.parametrize(("tries", "recorded"), [(1, False), (4, True)])
@@ -66,10 +64,8 @@ def test_failing_saves_are_recorded_even_if_the_job_ends_among_them(tmp_path, tr
     def save(*_, **__):
         raise EngineError(errors.pop())
 
-    job = SimpleNamespace(
-        origin=None, store=Store(tmp_path), save=save, thaw=lambda: None, poll=statuses.pop
-    )
-    Saver(SPEC, Journal(tmp_path), None, job, lambda: False).save(is_last=lambda: True)
+    job = SimpleNamespace(store=Store(tmp_path), save=save, thaw=lambda: None, poll=statuses.pop)
+    Saver(SPEC, Journal(tmp_path), job, job).save(is_last=lambda: True)
     assert [each.reason for each in Journal(tmp_path).catch_up()] == ["TCP"] * recorded
 
 
@@ -85,8 +81,8 @@ def test_allocations_that_are_killed_count_against_the_limit(tmp_path):
 def test_time_of_a_killed_allocation_counts_as_far_as_it_was_saved(tmp_path):
     journal, spec = Journal(tmp_path), JobSpec("job", "true", "/", limits=Limits(total_time_s=100))
     journal.record(e.Began("node", None), e.Saved(1, 60, 1, 1, 0))
-    assert not lifecycle.before_allocation(journal.state, spec)
+    assert not retry.before_allocation(journal.state, spec)
     journal.record(e.Began("node", None), e.Ended("queued", used_s=30))
     assert journal.state.used_s == 90
     journal.record(e.Began("node", None), e.Saved(2, 110, 1, 1, 0))
-    assert "limits.total_time" in lifecycle.before_allocation(journal.state, spec).reason
+    assert "limits.total_time" in retry.before_allocation(journal.state, spec).reason

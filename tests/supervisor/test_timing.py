@@ -7,7 +7,7 @@ import pytest
 from ckptorch.record import events as e
 from ckptorch.record.state import State
 from ckptorch.spec.model import CheckpointPolicy
-from ckptorch.supervisor import timing
+from ckptorch.supervisor import save_timing
 
 GIB, HOUR = 1 << 30, 3600
 
@@ -16,7 +16,7 @@ def plan(save_s, *, memory=GIB, length_s=4 * HOUR, interruptions=0, policy=None)
     state = State(interruptions=interruptions)
     state.apply(e.Saved(1, 60, 1, GIB, pause_s=1, durable_s=save_s))
     times = {"elapsed_s": 0, "remaining_s": length_s, "jitter_s": 5}
-    return timing.plan(policy or CheckpointPolicy(), state, memory_bytes=memory, **times)
+    return save_timing.plan(policy or CheckpointPolicy(), state, memory_bytes=memory, **times)
 
 
 def test_the_margin_follows_cost_memory_and_jitter():
@@ -39,4 +39,4 @@ def test_the_job_file_overrides_both():
 
 
 def test_however_short_the_allocation_the_job_gets_some():
-    assert timing.time_to_stop(deadline=103, margin_s=60, running_since=100) > 100.5
+    assert save_timing.time_to_stop(deadline=103, margin_s=60, running_since=100) > 100.5

@@ -6,7 +6,7 @@ import pytest
 from ckptorch.errors import EngineError
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.runtime import environment, selection
-from ckptorch.runtime.execution import execute
+from ckptorch.runtime.checkpoint import set_up
 from ckptorch.spec.model import CheckpointPolicy, JobSpec
 from support.jobs import wait_for
 
@@ -19,26 +19,26 @@ def frozen(tmp_path, monkeypatch):
     command = ("/bin/sh", "-c", "sleep 600 & sleep 600; wait")
     policy = CheckpointPolicy(scratch=str(tmp_path))
     spec = JobSpec("job", command, str(tmp_path), engine="dmtcp", checkpoint=policy)
-    means = selection.choose(spec, environment.prepare(spec), []).means
-    with execute(JobDirectory.create(tmp_path / "job", spec), means) as execution:
-        execution.start()
-        wait_for(
-            lambda: sum(each.cmdline()[:1] == ["sleep"] for each in execution.processes()) == 2
-        )
-        execution.save(1, stay_frozen=lambda: True)
-        yield execution
+    engine = selection.choose(spec, environment.prepare(spec), []).engine
+    with set_up(JobDirectory.create(tmp_path / "job", spec), engine) as (processes, checkpointer):
+        checkpointer.start()
+        wait_for(lambda: sum(each.cmdline()[:1] == ["sleep"] for each in processes.all()) == 2)
+        checkpointer.save(1, stay_frozen=lambda: True)
+        yield processes, checkpointer
 
 
 def test_a_death_during_a_save_ends_the_attempt(frozen):
-    victim = frozen.processes()[-1]
+    processes, _ = frozen
+    victim = processes.all()[-1]
     victim.kill()
     wait_for(lambda: victim.status() == psutil.STATUS_ZOMBIE and victim.num_threads() == 1)
-    frozen.thaw()
+    processes.thaw()
     with pytest.raises(EngineError, match="killed during"):
-        frozen.poll()
+        processes.poll()
 
 
 def test_a_save_without_a_death_does_not(frozen):
-    frozen.thaw()
-    assert frozen.poll() is None
-    assert frozen.save(2).processes == 4
+    processes, checkpointer = frozen
+    processes.thaw()
+    assert processes.poll() is None
+    assert checkpointer.save(2).processes == 4

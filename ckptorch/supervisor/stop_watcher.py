@@ -10,14 +10,14 @@ from typing import Any
 
 from ckptorch.record.requests import Requests
 from ckptorch.sdk.scheduler import Allocation, Ending
-from ckptorch.supervisor.lifecycle import Stop
+from ckptorch.supervisor.retry import Stop
 
 WARNING = signal.SIGUSR1
 _SIGNAL_LAG_S = 0.2
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class Lookout:
+class StopWatcher:
     """Times are on the monotonic clock."""
 
     def __init__(
@@ -39,6 +39,9 @@ class Lookout:
     @property
     def deadline(self) -> float | None:
         return min(filter(None, (self._own_deadline, self._announced_deadline)), default=None)
+
+    def is_past_deadline(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -78,7 +81,7 @@ class Lookout:
         return outlook.next_poll_s
 
     def stop(self) -> Stop | None:
-        """The weightiest reason to stop, if there is one. The deadline is the caller's to keep."""
+        """The most pressing reason to stop, if there is one. `SavePlanner` adds the deadline."""
         if (signals := set(self._signals)) != self._explained:
             self.ask()  # A scheduler sends the same signals for different reasons.
             self._explained = signals
@@ -86,16 +89,16 @@ class Lookout:
         if "cancel" in kinds:
             return "cancel"
         if kinds & {"pause", "park"}:
-            return "pause"
+            return "park" if "park" in kinds else "pause"
         if self.ending:
             return "descheduled" if self.ending == "cancelled" else "evicted"
         if signals - {WARNING}:
             return "evicted" if self.given_notice else "interrupted"
-        # After mere notice, a command that ends has ended of its own accord.
+        # Notice of an eviction signals nobody, so it is handled like an earlier deadline.
         return "deadline" if signals or self.given_notice else None
 
-    def stop_behind_an_end(self, *, wait: bool = True) -> Stop | None:
-        """Schedulers signal a job's processes before its supervisor, so an end may be news."""
+    def stop_that_explains_an_exit(self, *, wait: bool = True) -> Stop | None:
+        """Schedulers signal a job's processes before its supervisor, so ask again after an exit."""
         if wait:
             self.nap(_SIGNAL_LAG_S)
         self.ask()

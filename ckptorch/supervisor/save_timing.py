@@ -1,11 +1,20 @@
-"""When to save: the margin before the deadline, and the interval. Pure: no clock and no I/O."""
+"""When to save: the interval between checkpoints, and the margin before the deadline.
+
+The functions are pure. `SavePlanner` applies them to the clock while a job runs.
+"""
 
 import math
+import time
+from typing import NamedTuple
 
 from ckptorch.base.units import format_duration, format_size
 from ckptorch.record.events import Planned, Saved
+from ckptorch.record.journal import Journal
 from ckptorch.record.state import State
-from ckptorch.spec.model import CheckpointPolicy
+from ckptorch.spec.model import CheckpointPolicy, JobSpec
+from ckptorch.supervisor import save_timing
+from ckptorch.supervisor.retry import Stop
+from ckptorch.supervisor.stop_watcher import StopWatcher
 
 # Until a save has been measured.
 _ASSUMED_BYTES_PER_S = 100e6
@@ -20,6 +29,8 @@ _SHORTEST_INTERVAL_S = 10.0
 _SHORTEST_RUN_S = 0.5
 _SPARE_SHARE = 0.05
 _RECENT = 3
+_REVIEW_EVERY_S = 5.0
+_MARGIN_WITHOUT_SAVE_S = 10.0
 
 
 def plan(
@@ -103,3 +114,80 @@ def _interval(state: State, memory: int, exposure_s: float, restart_s: float) ->
         f"({state.interruptions} seen); Young/Daly"
     )
     return max(optimum_s, _SHORTEST_INTERVAL_S), why
+
+
+class SaveCost(NamedTuple):
+    memory_bytes: int
+    restart_s: float = 0.0
+    """The time lost after each save by a program that has to exit in order to save."""
+
+
+class SavePlanner:
+    """Recomputes the interval and the margin as the job grows and saves. One for each launch."""
+
+    def __init__(
+        self, spec: JobSpec, journal: Journal, watcher: StopWatcher, jitter_s: float
+    ) -> None:
+        self._spec = spec
+        self._journal = journal
+        self._watcher = watcher
+        self._jitter_s = jitter_s
+        self._running_since = self._last_save = self._next_review = time.monotonic()
+        self._margin_s = 0.0
+        self._every_s: float | None = None
+
+    def is_review_due(self) -> bool:
+        return time.monotonic() >= self._next_review
+
+    def review(self, cost: SaveCost | None) -> None:
+        now, began, deadline = time.monotonic(), self._watcher.began, self._watcher.deadline
+        # Often at first, when a job's memory grows fastest.
+        self._next_review = now + min(_REVIEW_EVERY_S, max(0.5, now - self._running_since))
+        if not cost:
+            self._margin_s = min(_MARGIN_WITHOUT_SAVE_S, ((deadline or began) - began) / 4)
+            return
+        state = self._journal.state
+        new = plan(
+            self._spec.checkpoint,
+            state,
+            memory_bytes=cost.memory_bytes,
+            elapsed_s=now - began,
+            remaining_s=deadline and deadline - now,
+            jitter_s=self._jitter_s,
+            restart_s=cost.restart_s,
+        )
+        self._margin_s, self._every_s = new.margin_s or 0.0, new.every_s
+        if not state.plan or _differs(new, state.plan):
+            self._journal.record(new)
+
+    def note_save(self) -> None:
+        self._last_save = self._next_review = time.monotonic()
+
+    def is_save_due(self) -> bool:
+        return self._every_s is not None and time.monotonic() - self._last_save >= self._every_s
+
+    def stop(self) -> Stop | None:
+        return self._watcher.stop() or ("deadline" if self.time_left_s() == 0 else None)
+
+    def time_left_s(self) -> float | None:
+        """Until the last save has to begin."""
+        stops = []
+        if deadline := self._watcher.deadline:
+            stops.append(save_timing.time_to_stop(deadline, self._margin_s, self._running_since))
+        if (total_s := self._spec.limits.total_time_s) is not None:
+            stops.append(self._watcher.began + total_s - self._journal.state.used_s)
+        return max(min(stops) - time.monotonic(), 0) if stops else None
+
+
+def _differs(new: Planned, old: Planned) -> bool:
+    """By enough to be worth a line in the journal."""
+
+    def moved(a: float | None, b: float | None) -> bool:
+        return a != b if a is None or b is None else abs(a - b) > 1 + b / 4
+
+    end, old_end = (p.remaining_s and p.at + p.remaining_s for p in (new, old))
+    return (
+        moved(new.margin_s, old.margin_s)
+        or moved(new.every_s, old.every_s)
+        or abs((end or 0) - (old_end or 0)) > 5
+    )

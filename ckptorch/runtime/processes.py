@@ -1,0 +1,104 @@
+"""A job's processes under an engine, from one start or restore until they end."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from ckptorch.base.paths import empty_directory
+from ckptorch.base.processes import log_tail
+from ckptorch.errors import EngineError
+from ckptorch.record.worker_layout import raise_if_killed
+from ckptorch.runtime.environment import Environment
+from ckptorch.runtime.group_shell import GroupShell
+from ckptorch.runtime.stage import JobStage
+from ckptorch.sdk import registry
+from ckptorch.sdk.engine import ImageReader, ImageWriter, Installation, Readiness, SelfSaving
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """The engine that a job runs under, and the environment that both get."""
+
+    name: str
+    installation: Installation
+    environment: Environment
+
+
+class JobProcesses:
+    def __init__(self, engine: EngineSetup, stage: JobStage, group: GroupShell | None) -> None:
+        self.engine = engine
+        self.is_imaged = registry.images_processes(engine.name)
+        self.frozen = False
+        self._stage = stage
+        self._group = group
+        self._session = registry.engine(engine.name).session(stage)
+        self._self_saving = self._session if isinstance(self._session, SelfSaving) else None
+        self._began = time.monotonic()
+        self._memory = 0
+
+    def start(self) -> None:
+        self._session.start()
+        self._began = time.monotonic()
+
+    def restore(self, image: ImageReader, timeout: float, earlier_run_s: float) -> None:
+        self._session.restore(image, timeout)
+        empty_directory(self._stage.image)
+        self._began = time.monotonic() - earlier_run_s
+
+    def freeze(self, image: ImageWriter, timeout: float) -> None:
+        self._session.freeze(image, timeout)
+        self.frozen = True
+        if self.is_imaged and self._stage.exit_status() is not None:
+            raise EngineError("the job had just ended")  # The image would lack its exit status.
+        if self._group:
+            self._group.check_all_alive()
+
+    def thaw(self) -> None:
+        if self.frozen:
+            self.frozen = False
+            self._session.thaw()
+        empty_directory(self._stage.image)
+
+    def poll(self) -> int | None:
+        """The command's exit status, or minus its fatal signal, once it has ended.
+
+        Raises `EngineError` if the job's processes have vanished without one.
+        """
+        running = self._self_saving or self._stage.is_running()
+        status = self._session.poll()
+        if self._group:
+            ended = status is not None
+            if (status := self._group.exit_status(all_ended=ended)) is None and ended:
+                raise EngineError("the shell that waits for its workers was killed")
+        elif status is not None and self._stage.spec.workers:
+            raise_if_killed(status, self._stage.spec.workers.member)
+        if status is None and not running and not self._stage.is_running():
+            details = log_tail(self._stage.launch_log)
+            raise EngineError(f"its processes vanished without an exit status. {details}".strip())
+        return status
+
+    def proceed(self) -> Readiness:
+        """Starts a program again that exited in order to save, and says whether it can save."""
+        return self._self_saving.proceed() if self._self_saving else "ready"
+
+    @property
+    def restart_s(self) -> float:
+        return self._self_saving.restart_s if self._self_saving else 0.0
+
+    @property
+    def run_s(self) -> float:
+        """How long the job has run, over all its allocations."""
+        return time.monotonic() - self._began
+
+    def all(self) -> list[psutil.Process]:
+        return self._stage.container.processes()
+
+    def memory_bytes(self) -> int:
+        total = 0
+        for process in self.all():
+            with suppress(psutil.Error):
+                total += process.memory_info().rss
+        self._memory = total or self._memory  # A program that saves itself may have exited.
+        return self._memory

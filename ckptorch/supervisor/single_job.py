@@ -1,0 +1,159 @@
+"""The usual workload: one command under an engine."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+
+from ckptorch.errors import CkptorchError
+from ckptorch.record import events as e
+from ckptorch.record.worker_layout import is_member, is_rank
+from ckptorch.runtime import environment, selection
+from ckptorch.runtime.checkpoint import Checkpointer, read_manifest, set_up
+from ckptorch.store import Store
+from ckptorch.supervisor import retry
+from ckptorch.supervisor.health import HealthCheck, reporting_activity
+from ckptorch.supervisor.rehearsal import Rehearsals
+from ckptorch.supervisor.retry import Stop
+from ckptorch.supervisor.save_timing import SaveCost
+from ckptorch.supervisor.saving import SaveCalledOffError, Saver, adopt_unrecorded, warn_of_risk
+from ckptorch.supervisor.workload import Context, Exited, Outcome, SaveResult, Stopped, Workload
+
+_SIGNALLED = "the scheduler began to end the job while it was being saved"
+
+
+class SingleJob(Workload):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._store = Store(self.job.checkpoints)
+        self._resources = ExitStack()
+        adopt_unrecorded(self._store, self.journal)
+
+    @cached_property
+    def _env(self) -> environment.Environment:
+        return environment.prepare(self.spec)
+
+    def launch(self, checkpoint: int | None) -> None:
+        began, env, origin = time.monotonic(), self._env, None
+        if checkpoint:
+            origin = read_manifest(self._store, checkpoint)
+            engine = selection.engine_to_restore(origin, env, self.spec.checkpoint.scratch)
+        else:
+            choice = selection.choose(self.spec, env, self.state.abandoned_engines)
+            engine = choice.engine
+            self.journal.record(e.Started(engine.name, choice.why))
+            for warning in choice.warnings:
+                self.journal.warn(warning)
+        enter = self._resources.enter_context
+        self._processes, checkpointer = enter(set_up(self.job, engine, origin, self.journal.warn))
+        enter(reporting_activity(self._processes, checkpointer, self.job.path))
+        self._start_or_restore(checkpointer, checkpoint)
+        if checkpoint:
+            self.journal.record(e.Restored(checkpoint, time.monotonic() - began))
+        self._checkpointer = checkpointer
+        self._saver = Saver(self.spec, self.journal, self._processes, checkpointer, checkpoint)
+        self._health = HealthCheck(self.spec, self._processes, restored=bool(checkpoint))
+        self._rehearsals = Rehearsals(self.job, self.journal, engine)
+        self._resources.callback(self._rehearsals.abort)
+
+    def _start_or_restore(self, checkpointer: Checkpointer, checkpoint: int | None) -> None:
+        aside: Path | None
+        if checkpoint:
+            undisturbed = self.state.undisturbed == checkpoint
+            self.journal.record(e.Restoring(checkpoint))
+            aside = checkpointer.restore(undisturbed=undisturbed)
+        else:
+            aside = checkpointer.start()
+        if aside:
+            message = f"files were rolled back; what that removed is kept in {aside}"
+            self.journal.record(e.Notice(message, warning=False))
+
+    def poll(self) -> Outcome | None:
+        self._checkpointer.check_files()
+        if (status := self._processes.poll()) is not None:
+            return Exited(status)
+        self._health.check_signs_of_life()
+        if reason := self._rehearsals.poll():
+            if self._abandon_engine(reason, self._processes.run_s):
+                return Stopped(None)
+            warn_of_risk(self.journal, "A trial restore failed", reason)
+        return None
+
+    def measure(self) -> SaveCost:
+        self._health.check_for_gpus()
+        return SaveCost(self._processes.memory_bytes(), self._processes.restart_s)
+
+    def wants_save(self, *, is_due: bool, is_requested: bool) -> bool:
+        readiness = self._processes.proceed()
+        return readiness == "saved" or (readiness == "ready" and (is_due or is_requested))
+
+    def save(
+        self, stop: Callable[[], Stop | None], on_durable: Callable[[int], None]
+    ) -> SaveResult:
+        if reason := stop():
+            self._rehearsals.abort()
+            if self._is_signalled():
+                return SaveResult(None, _SIGNALLED, Stopped(reason))
+        number = self._saver.save(
+            # A rank never runs on after a save: its group launches all ranks again together.
+            is_last=lambda: is_rank(self.spec) or stop() is not None,
+            deadline=self.watcher.deadline,
+            before_commit=self._check_before_commit,
+            on_durable=on_durable,
+        )
+        if not number:
+            return SaveResult(None, self._saver.error, self._after_failed_save(reason))
+        if self._processes.frozen:
+            self._rehearsals.abort()
+        if not self._rehearsals.running:
+            self._saver.prune()
+        if self._processes.frozen:
+            return SaveResult(number, outcome=Stopped(stop() or "deadline", number))
+        plan, deadline = self.state.plan, self.watcher.deadline
+        margin_s = (plan and plan.margin_s) or 0
+        self._rehearsals.consider(number, deadline and deadline - margin_s - time.monotonic())
+        return SaveResult(number)
+
+    def _after_failed_save(self, stop: Stop | None) -> Outcome | None:
+        if (status := self._processes.poll()) is not None:
+            return Exited(status)
+        never_saved = self._saver.engine_failed and not self.state.has_saved_work
+        may_restart = never_saved and stop in (None, "deadline")
+        if may_restart and self._abandon_engine(self._saver.error, self._processes.run_s):
+            return Stopped(None)
+        if stop == "pause" and not self._processes.is_imaged:
+            return Stopped(stop, None, self._saver.error)
+        return None
+
+    def _check_before_commit(self) -> None:
+        self.context.lease.check()
+        if self._is_signalled():
+            raise SaveCalledOffError(_SIGNALLED)
+
+    def _is_signalled(self) -> bool:
+        """Restored, its processes would act on the scheduler's TERM, and might exit with 0."""
+        # A worker's supervisor cannot ask the scheduler, but nobody else sends it a TERM.
+        watcher = self.watcher
+        signalled = watcher.got_term if is_member(self.spec) else watcher.job_was_signalled()
+        return signalled and self._processes.is_imaged
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def switch_engine(self, reason: str) -> bool:
+        kept = self.state.checkpoints.values()
+        run_s = max((each.saved.run_s for each in kept), default=0.0)
+        # A checkpoint with no failure was damaged, which is not the engine's fault.
+        return all(each.failures for each in kept) and self._abandon_engine(reason, run_s)
+
+    def _abandon_engine(self, reason: str, run_s: float) -> bool:
+        """Give the engine up, if little work is lost by that and another suits the job."""
+        engine = self.state.engine or ""
+        if retry.may_switch_engine(self.state, self.spec, run_s):
+            with suppress(CkptorchError):
+                tried = [*self.state.abandoned_engines, engine]
+                if selection.choose(self.spec, self._env, tried).suits:
+                    self.journal.record(e.Abandoned(engine, reason))
+                    return True
+        return False
