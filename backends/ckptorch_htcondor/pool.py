@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ckptorch.sdk import Held, InputError, QueueState, SchedulerError, log_tail
-from ckptorch_htcondor.submit_file import START_LOG, quote
+from ckptorch.sdk import Held, QueueState, SchedulerError, batch, log_tail
+from ckptorch_htcondor.submit_file import START_LOG, TICKET_ATTRIBUTE, quote
 
 _RUNNING, _REMOVED, _COMPLETED, _HELD, _SENDING_OUTPUT, _SUSPENDED = range(2, 8)
 _HELD_BY_POLICY = 3
@@ -17,7 +17,10 @@ _ID = ["ClusterId", "ProcId"]
 _HOLD = ["HoldReason", "HoldReasonCode", "HoldReasonSubCode", "NumHoldsByReason", "PeriodicRelease"]
 
 _UNAUTHENTICATED = re.compile(r"authenticat", re.IGNORECASE)
-_UNREACHABLE = re.compile(r"connect|locate|communicat|timed? ?out", re.IGNORECASE)
+# A queue that refuses a transaction gives its reason, so a failure without one is a lost reply.
+_UNREACHABLE = re.compile(
+    r"connect|locate|communicat|timed? ?out|failed to (send|fetch)|transaction:$", re.IGNORECASE
+)
 _TOKEN_ADVICE = (
     "Bindings that are newer than the pool may need a token: run "
     "`condor_token_fetch -token ckptorch`, or install the pool's version of `htcondor`."
@@ -46,16 +49,19 @@ def _asking(what: str) -> Iterator[Any]:
         ) from error
 
 
-def submit(commands: Mapping[str, str]) -> str:
-    with _asking("find its queue") as htcondor:
-        schedd = htcondor.Schedd()
-    try:
-        with _asking("queue the job"):
-            return f"{schedd.submit(htcondor.Submit(dict(commands))).cluster()}.0"
-    except SchedulerError as error:
-        if error.transient:
-            raise
-        raise InputError(str(error)) from error
+def submit(commands: Mapping[str, str], ticket: str) -> str:
+    def send() -> str:
+        with _asking("queue the job") as htcondor:
+            return f"{htcondor.Schedd().submit(htcondor.Submit(dict(commands))).cluster()}.0"
+
+    def find() -> str | None:
+        with _asking("list its queue") as htcondor:
+            ads = _own_jobs(htcondor.Schedd(), f"{TICKET_ATTRIBUTE} == {quote(ticket)}", _ID)
+            return _id_of(ads[0]) if ads else None
+
+    _bindings()  # If they are broken, that is no refusal by the queue.
+    with batch.explaining_refusal("HTCondor", {}):
+        return batch.submit_once(send, find)
 
 
 def states(ids: Collection[str]) -> dict[str, QueueState]:
@@ -63,7 +69,7 @@ def states(ids: Collection[str]) -> dict[str, QueueState]:
         return {}
     with _asking("list its queue") as htcondor:
         schedd = htcondor.Schedd()
-        ads = _own_jobs(schedd, ids, [*_ID, *_HOLD, "JobStatus", "Iwd"])
+        ads = _own_jobs(schedd, _any_of(ids), [*_ID, *_HOLD, "JobStatus", "Iwd"])
         found = {_id_of(ad): _state_of(ad) for ad in ads}
     if gone := set(ids) - found.keys():
         with suppress(SchedulerError), _asking("read its history"):  # A site may keep none.
@@ -75,7 +81,7 @@ def states(ids: Collection[str]) -> dict[str, QueueState]:
 def remove(job: str) -> None:
     with _asking(f"remove job {job}") as htcondor:
         schedd = htcondor.Schedd()
-        if _own_jobs(schedd, [job], _ID):
+        if _own_jobs(schedd, _any_of([job]), _ID):
             schedd.act(htcondor.JobAction.Remove, _any_of([job]), "via ckptorch")
 
 
@@ -104,10 +110,10 @@ def machines() -> dict[str, bool]:
         return {ad["Machine"]: ad.get("FileSystemDomain", "").lower() == here for ad in slots}
 
 
-def _own_jobs(schedd: Any, ids: Collection[str], attributes: list[str]) -> list[Any]:
-    """A queue that was reset gives the same ids to other people."""
+def _own_jobs(schedd: Any, constraint: str, attributes: list[str]) -> list[Any]:
+    """Lists only this user's jobs, since a queue that was reset gives the same ids to others."""
     mine = _bindings().QueryOpts.DefaultMyJobsOnly
-    return list(schedd.query(_any_of(ids), attributes, opts=mine))
+    return list(schedd.query(constraint, attributes, opts=mine))
 
 
 def _any_of(ids: Collection[str]) -> str:

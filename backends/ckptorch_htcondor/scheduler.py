@@ -77,7 +77,7 @@ class HtcondorScheduler:
         folder.mkdir(mode=0o700, exist_ok=True)
         write_atomically(folder / submit_file.SCRIPT, os.fsencode(script))
         write_atomically(folder / submit_file.START_LOG, b"")
-        return pool.submit(commands)
+        return pool.submit(commands, submission.ticket)
 
     def query(self, ids: Collection[str]) -> Mapping[str, QueueState]:
         return pool.states(ids)

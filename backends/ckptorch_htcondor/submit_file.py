@@ -21,6 +21,8 @@ AVOID_ATTRIBUTE = "CkptorchAvoidHosts"
 """The attribute of the job's ad that lists the machines to avoid, with commas."""
 START_VARIABLE = "CKPTORCH_HTCONDOR_START"
 """Holds the pid of the job's top process, and the time at which it began."""
+TICKET_ATTRIBUTE = "CkptorchTicket"
+"""The attribute by which a job is found if the reply to its submission is lost."""
 
 _EXCEEDED_DURATION = 47
 
@@ -99,6 +101,7 @@ def submit_commands(submission: Submission) -> dict[str, str]:
         "initialdir": _literal(str(submission.directory / FOLDER)),
         "error": START_LOG,
         "MY.JobBatchName": _literal(quote(spec.name)),
+        f"MY.{TICKET_ATTRIBUTE}": quote(submission.ticket),
         "want_io_proxy": "true",
         "kill_sig": EVICTION_SIGNAL.name,
         **_files(submission),

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from ckptorch.record.lease import current_owner
 from support.condor_jobs import CondorUser, condor, only  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -146,3 +147,17 @@ def test_a_job_outlasts_a_crash_of_the_submit_hosts_queue(user, make_condor_pool
     user("resume", "job")
     status = condor.finish_stepper()
     assert (status["allocations"], status["restores"]) == (2, 1)
+
+
+@only("transfer")
+def test_the_node_keeps_the_lease_alive_and_releases_it(condor):
+    directory = condor.user.job_dir()
+    condor.submit_stepper(1)
+    condor.wait_for_output("step 0")
+    (file,) = (directory / "lease").iterdir()
+    owner = current_owner(directory)
+    os.utime(file, (0, 0))
+    condor.wait_for(lambda: file.stat().st_mtime > 0, "a heartbeat")
+    assert (owner.role, current_owner(directory)) == ("allocation", owner)
+    condor.pool.run("condor_hold", condor.id)
+    condor.wait_for(lambda: file.stat().st_size == 0, "the lease to be released")
