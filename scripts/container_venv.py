@@ -13,6 +13,7 @@ import tomllib
 CHECKOUT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 TEST_LIBRARIES = ["htcondor", "hypothesis", "numpy", "pytest", "pytest-timeout", "pytest-xdist"]
+TEST_LIBRARIES += ["pip", "setuptools"]  # tests/released builds the release with them.
 
 
 def create(prefix: Path) -> None:

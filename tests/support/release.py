@@ -10,6 +10,7 @@ import tempfile
 import venv
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from support.jobs import CKPTORCH
@@ -17,6 +18,7 @@ from support.needs import CHECKOUT, GIT, RELEASE, RELEASE_ARCHIVE, require
 
 _CACHE = Path.home() / ".cache" / "ckptorch-tests"
 _LIBRARIES = sysconfig.get_path("purelib")
+_DEPENDENCIES = Path(msgspec.__file__).parents[1]  # The container keeps them in another folder.
 
 # Every Python of the environment runs this as it starts, and so notes which ckptorch it finds.
 _WITNESS = """\
@@ -81,7 +83,7 @@ class Environment:
         for package in self._released:
             shutil.copytree(built_release / package.name, package)
         (self.site_packages / "witness.py").write_text(_WITNESS.format(log=str(self._log)))
-        self._install(built_release / "bin/ckptorch", _LIBRARIES)
+        self._install(built_release / "bin/ckptorch", _DEPENDENCIES)
 
     def _install(self, script, path_line):
         (self.site_packages / "borrowed.pth").write_text(f"{path_line}\nimport witness\n")
