@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ckptorch.api.launch import workload_for
+from ckptorch.api.run import workload_for
 from ckptorch.errors import EXIT_UNFINISHED, CkptorchError, SchedulerError
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal, log

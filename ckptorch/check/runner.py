@@ -33,8 +33,8 @@ from ckptorch.check.run import (
 )
 from ckptorch.errors import CkptorchError, InputError
 from ckptorch.record import events as e
+from ckptorch.record.events import narrate
 from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory
-from ckptorch.record.narration import narrate
 from ckptorch.runtime import environment, program, selection
 from ckptorch.runtime.scratch import Scratch, scratch_path
 from ckptorch.runtime.stage import JobStage

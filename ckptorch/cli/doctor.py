@@ -4,9 +4,7 @@ from itertools import chain
 
 import click
 
-from ckptorch.api import diagnosis
-from ckptorch.api.diagnosis import Diagnosis
-from ckptorch.api.probe import probes
+from ckptorch.api.doctor import Diagnosis, probes, try_engines, try_schedulers
 from ckptorch.api.submit import resolve
 from ckptorch.cli.arguments import json_option, set_option
 from ckptorch.cli.terminal import join, note, say, show_json, styled
@@ -37,8 +35,8 @@ def doctor(on_node: bool, overrides: tuple[str, ...], as_json: bool) -> None:
     job = sample_job(overrides)
     scheduler = choose_scheduler(job)
     findings = chain(
-        diagnosis.try_engines(job),
-        diagnosis.try_schedulers(),
+        try_engines(job),
+        try_schedulers(),
         _try_nodes(job) if on_node else (),
     )
     found = list(findings) if as_json else print_findings(findings)

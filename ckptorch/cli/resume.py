@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from ckptorch import Job
-from ckptorch.api.arrays import resume_tasks
+from ckptorch.api.submit import resume_tasks
 from ckptorch.cli import views
 from ckptorch.cli.arguments import (
     for_each,

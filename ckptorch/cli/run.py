@@ -10,7 +10,7 @@ from typing import TextIO
 
 import click
 
-from ckptorch.api.launch import run_job
+from ckptorch.api.run import run_job
 from ckptorch.base.units import format_duration
 from ckptorch.cli.arguments import (
     JobCommand,

@@ -2,7 +2,7 @@ import sys
 
 import click
 
-from ckptorch.api import diagnosis
+from ckptorch.api import doctor
 from ckptorch.cli.arguments import json_option
 from ckptorch.cli.doctor import first_working, print_findings, sample_job
 from ckptorch.cli.terminal import note, say, show_json
@@ -16,7 +16,7 @@ def setup(as_json: bool) -> None:
 
     Exits with 70 if no engine works afterwards.
     """
-    findings = diagnosis.install_engines(sample_job(()), note)
+    findings = doctor.install_engines(sample_job(()), note)
     found = list(findings) if as_json else print_findings(findings)
     engine = first_working(found, "engine")
     if as_json:

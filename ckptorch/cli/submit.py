@@ -3,8 +3,7 @@ import sys
 
 import click
 
-from ckptorch.api.arrays import submit_array
-from ckptorch.api.launch import describe_submission, submit_job
+from ckptorch.api.submit import describe_submission, submit_job, submit_tasks
 from ckptorch.cli import views
 from ckptorch.cli.arguments import (
     JobCommand,
@@ -51,7 +50,7 @@ def submit(source: JobSource, wait: bool, dry_run: bool, as_json: bool, unchecke
     if command_words():
         warn_of_unread_stdin(stat.S_IFIFO, stat.S_IFREG)
     if spec.array:
-        jobs = submit_array(spec, base, check_engine=not unchecked)
+        jobs = submit_tasks(spec, base, check_engine=not unchecked)
         note(f"Submitted {spec.name}, an array of {count(len(jobs), 'task')}.")
     else:
         jobs = [submit_job(spec, base, check_engine=not unchecked)]

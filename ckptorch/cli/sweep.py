@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from ckptorch.api.launch import submit_job
+from ckptorch.api.submit import submit_job
 from ckptorch.cli import views
 from ckptorch.cli.arguments import (
     dry_run_option,

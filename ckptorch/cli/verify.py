@@ -1,6 +1,6 @@
 import click
 
-from ckptorch.api import verification
+from ckptorch.api.verify import verify_checkpoints
 from ckptorch.cli.arguments import json_option, name_argument, select_job
 from ckptorch.cli.terminal import count, join, note, say, show_json, styled
 from ckptorch.control.status import open_job
@@ -14,7 +14,7 @@ def verify(name: str, as_json: bool) -> None:
     """Read every byte of a job's checkpoints, and exit with 70 if any is damaged."""
     job = open_job(select_job(name))
     results = []
-    for number, error in verification.verify(job):
+    for number, error in verify_checkpoints(job):
         results.append({"number": number, "ok": error is None, "error": error})
         if not as_json:
             verdict = join(styled("damaged", "red"), f": {error}") if error else "intact"

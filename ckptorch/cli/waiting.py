@@ -16,11 +16,11 @@ from ckptorch.cli.terminal import Display, Styled, display, join, note, show_jso
 from ckptorch.control.actions import ON_REQUEST
 from ckptorch.control.status import ACTIVE, Status, glance
 from ckptorch.record import events as e
+from ckptorch.record.events import narrate
 from ckptorch.record.index import as_argument
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import current_owner
-from ckptorch.record.narration import narrate
-from ckptorch.record.pulse import read_pulse
+from ckptorch.record.messages import read_pulse
 
 
 def wait_and_exit(paths: Sequence[Path], *, one: bool, as_json: bool) -> NoReturn:

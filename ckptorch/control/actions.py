@@ -17,7 +17,7 @@ from ckptorch.record import index
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease, current_owner
-from ckptorch.record.requests import Kind, Request
+from ckptorch.record.messages import Kind, Request
 
 ON_REQUEST = {"pause": "Paused on request.", "cancel": "Cancelled by `ckptorch cancel`."}
 _POLL_S = 0.1
@@ -69,8 +69,7 @@ def stop_all(paths: Sequence[Path], kind: StopKind) -> None:
 def resume(path: Path, number: int | None = None) -> None:
     """Queue a job again, to go on from its last good checkpoint or from checkpoint `number`."""
     job = open_job(path)
-    with queueing.control(job):
-        journal = job.journal()
+    with queueing.control(job) as journal:
         state = journal.state
         queueing.refuse_if_queued(job, state)
         job.refuse_shared_store()
@@ -111,8 +110,8 @@ def remove(path: Path, trials: FindTrials = lambda _: ()) -> None:
         with Lease(path, "control"):
             _delete_directory(path)
         return
-    with queueing.control(job):
-        queueing.refuse_if_queued(job, job.journal().state)
+    with queueing.control(job) as journal:
+        queueing.refuse_if_queued(job, journal.state)
         for trial in trials(job):
             stop(trial, "cancel")
             remove(trial)

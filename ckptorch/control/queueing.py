@@ -1,33 +1,37 @@
-"""Handing a job to a scheduler and taking it back. The caller holds the job's lease."""
+"""Handing a job to a scheduler and taking it back.
+
+Each submission has a random ticket. An allocation with an outdated ticket runs nothing.
+"""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
-from ckptorch.errors import InputError, SchedulerError
+from ckptorch.errors import InputError, OwnedError, SchedulerError
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease
 from ckptorch.record.state import State
 from ckptorch.sdk import registry
-from ckptorch.sdk.scheduler import ALIVE, Held, shown_id
+from ckptorch.sdk.scheduler import ALIVE, ArrayScheduler, Held, shown_id
 from ckptorch.spec.model import Array, JobSpec
 from ckptorch.supervisor.allocation import submission_for
 from ckptorch.transfer.packing import pack
 
-_LETTING_GO_S = 5.0
+TASK_VARIABLE = "CKPTORCH_TASK"
+_RELEASE_DELAY_S = 5.0
 
 
-def control(job: JobDirectory) -> Lease:
-    """The lease. A supervisor holds it for a moment after `wait` has seen the job's end."""
+@contextmanager
+def control(job: JobDirectory) -> Iterator[Journal]:
+    """Hold the job's lease, as every function here that takes a journal requires."""
+    # A supervisor holds the lease for a moment after `wait` has seen the job's end.
     has_ended = Journal.at_a_glance(job.path).state.phase not in ("queued", "running")
-    return Lease(job.path, "control", _LETTING_GO_S if has_ended else 0)
-
-
-def new_ticket() -> str:
-    return os.urandom(6).hex()
+    with Lease(job.path, "control", _RELEASE_DELAY_S if has_ended else 0):
+        yield job.journal()
 
 
 def issue_ticket(
@@ -35,7 +39,7 @@ def issue_ticket(
 ) -> None:
     """From now on, allocations that were asked for earlier run nothing."""
     job.requests.withdraw(*job.requests.pending())
-    journal.record(e.Submitted(scheduler, ticket or new_ticket()))
+    journal.record(e.Submitted(scheduler, ticket or os.urandom(6).hex()))
 
 
 def enqueue(job: JobDirectory, journal: Journal, scheduler: str) -> None:
@@ -44,12 +48,12 @@ def enqueue(job: JobDirectory, journal: Journal, scheduler: str) -> None:
         request = pack(submission_for(job, journal.state), scheduler)
         scheduler_id = registry.scheduler(scheduler).submit(request)
     except BaseException as error:
-        void_ticket(journal, error)
+        _void_ticket(journal, error)
         raise
     journal.record(e.Queued(scheduler_id))
 
 
-def void_ticket(journal: Journal, error: BaseException) -> None:
+def _void_ticket(journal: Journal, error: BaseException) -> None:
     """Should the scheduler have taken the job after all, its allocation runs nothing."""
     journal.record(e.Ended("paused", f"It was not submitted. {error}".strip()))
 
@@ -74,9 +78,6 @@ def refuse_if_queued(job: JobDirectory, state: State) -> None:
             )
 
 
-TASK_VARIABLE = "CKPTORCH_TASK"
-
-
 def choose_scheduler(spec: JobSpec) -> str:
     name = spec.scheduler
     if name == "auto":
@@ -97,3 +98,40 @@ def task_spec(spec: JobSpec, task: int) -> JobSpec:
         env={**spec.env, TASK_VARIABLE: str(task)},
         array=Array((task,), spec.array.parallel if spec.array else None),
     )
+
+
+def enqueue_array(tasks: Sequence[tuple[JobDirectory, JobSpec]], name: str) -> None:
+    """In one request, if the scheduler has arrays. `tasks` are in the order of their numbers."""
+    scheduler, own = registry.scheduler(name), tasks[0][1].array
+    if not (own and isinstance(scheduler, ArrayScheduler)):
+        for job, spec in tasks:
+            with control(job) as journal:
+                job.update(spec)
+                enqueue(job, journal, name)
+                if own and own.parallel and own.parallel < len(tasks):
+                    journal.warn(
+                        f"{name} has no arrays, so %{own.parallel} does not limit how many tasks "
+                        "run at once."
+                    )
+        return
+    array = Array(tuple(spec.array.tasks[0] for _, spec in tasks if spec.array), own.parallel)
+    ticket, requests = os.urandom(6).hex(), []
+    try:
+        # One lease at a time: each has a thread, and an array may have many thousands of tasks.
+        for job, spec in tasks:
+            with control(job) as journal:
+                job.update(spec)
+                issue_ticket(job, journal, name, ticket)
+                requests.append(pack(submission_for(job, journal.state), name))
+        ids = scheduler.submit_array(requests, array)
+    except BaseException as error:
+        for job, _ in tasks[: len(requests)]:
+            with suppress(OwnedError), Lease(job.path, "control"):
+                _void_ticket(job.journal(), error)
+        raise
+    for (job, _), scheduler_id in zip(tasks, ids, strict=True):
+        # A task that has started already records its id itself.
+        with suppress(OwnedError), Lease(job.path, "control"):
+            journal = job.journal()
+            if (journal.state.ticket, journal.state.scheduler_id) == (ticket, None):
+                journal.record(e.Queued(scheduler_id))

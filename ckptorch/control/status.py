@@ -16,7 +16,7 @@ from ckptorch.record.index import as_argument
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import current_owner
-from ckptorch.record.pulse import Activity, read_pulse
+from ckptorch.record.messages import Activity, read_pulse
 from ckptorch.record.state import State
 from ckptorch.sdk.batch import Queues, Reply
 from ckptorch.sdk.scheduler import Held, shown_id

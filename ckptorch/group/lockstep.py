@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ckptorch.group.member import Member
 from ckptorch.group.workers import NOT_ALL_SAVED, Workers, save_error
 from ckptorch.record import events as e
-from ckptorch.record.worker_layout import VERDICT_DELAY_S
+from ckptorch.record.worker_layout import DEATH_NOTICE_S
 from ckptorch.supervisor.retry import Stop
 from ckptorch.supervisor.workload import Outcome, SaveResult, Stopped
 
@@ -82,7 +82,7 @@ class Lockstep(Workers):
         """End all members, when there will be no new checkpoint. Returns the cause."""
         if all(member.has_completed for member in self._active):
             return self.finish()
-        self.wait_until(lambda: self._loss or not self.first_failure(), VERDICT_DELAY_S)
+        self.wait_until(lambda: self._loss or not self.first_failure(), DEATH_NOTICE_S)
         self.end("cancel")
         if cause := self.unfit or (None if self._loss else self.first_failure()):
             return cause

@@ -14,7 +14,7 @@ from ckptorch.group.member import Command, Member
 from ckptorch.record import events as e
 from ckptorch.record import worker_layout
 from ckptorch.record.jobdir import JobDirectory
-from ckptorch.record.pulse import Pulse, read_pulse, write_pulse
+from ckptorch.record.messages import Pulse, read_pulse, write_pulse
 from ckptorch.sdk.scheduler import Allocation, Spread
 from ckptorch.supervisor import retry
 from ckptorch.supervisor.save_timing import SaveCost

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from ckptorch.base.units import format_duration, format_size
+
 FORMAT = 1
 
 Phase = Literal["queued", "running", "paused", "completed", "failed", "cancelled", "stopped"]
@@ -17,7 +19,7 @@ class _Event(Struct, frozen=True, kw_only=True, tag_field="event", tag=str.lower
 
 
 class Submitted(_Event, frozen=True):
-    """A person asked for the job to run, which forgives its earlier failures."""
+    """A person asked for the job to run, which resets the count of its failures."""
 
     scheduler: str | None
     ticket: str
@@ -82,6 +84,8 @@ class Proven(_Event, frozen=True):
 
 
 class Condemned(_Event, frozen=True):
+    """A checkpoint is marked bad."""
+
     number: int
     reason: str
 
@@ -97,6 +101,8 @@ class Rewound(_Event, frozen=True):
 
 
 class Setback(_Event, frozen=True):
+    """Something failed. The retry policy counts these."""
+
     kind: SetbackKind
     reason: str
     number: int | None = None
@@ -147,3 +153,47 @@ Event = (
     Submitted | Queued | Began | Started | Restoring | Restored | Planned | Saved | Proven
     | Condemned | Removed | Rewound | Setback | Advanced | Abandoned | Notice | Answered | Ended
 )  # fmt: skip
+
+
+_SETBACKS: dict[SetbackKind, str] = {
+    "save": "a checkpoint failed",
+    "restore": "a restore failed",
+    "damage": "a checkpoint is damaged",
+    "crash": "the job crashed",
+    "rehearsal": "a trial restore failed",
+    "unfit": "this node cannot run the job",
+}
+
+
+def narrate(event: Event) -> str | None:
+    """The event in words, for logs and for people who follow a job. None for bookkeeping."""
+    match event:
+        case Began():
+            return f"allocation began on {event.host}"
+        case Started():
+            return f"starting under {event.engine}: {event.why}"
+        case Restored():
+            return f"restored checkpoint {event.number} in {format_duration(event.seconds)}"
+        case Saved():
+            return (
+                f"saved checkpoint {event.number}: {format_size(event.logical_bytes)}, "
+                f"{format_size(event.new_bytes)} new, paused {format_duration(event.pause_s)}"
+            )
+        case Proven(how="rehearsal"):
+            return f"checkpoint {event.number} is proven by a trial restore"
+        case Condemned():
+            return f"checkpoint {event.number} is marked bad"
+        case Setback(kind="crash", worker=str(worker)):
+            return f"worker {worker} died: {event.reason}"
+        case Setback():
+            whose = f"worker {event.worker}: " if event.worker else ""
+            return f"{whose}{_SETBACKS[event.kind]}: {event.reason}"
+        case Abandoned():
+            return f"giving up {event.engine} and starting again on another engine: {event.reason}"
+        case Notice():
+            return f"warning: {event.message}" if event.warning else event.message
+        case Ended(phase="queued"):
+            return f"queued again: {event.reason}" if event.reason else "queued again"
+        case Ended():
+            return f"{event.phase}: {event.reason}" if event.reason else event.phase
+    return None

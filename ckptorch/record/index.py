@@ -9,7 +9,6 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from ckptorch.errors import InputError
-from ckptorch.record import index
 from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory
 
 
@@ -138,7 +137,7 @@ def tasks_at(path: Path) -> list[Path]:
 def nearby(name: str) -> Path | None:
     """The job or array of the current folder that has this name."""
     with suppress(OSError):
-        path = index.home(Path.cwd()) / name
+        path = home(Path.cwd()) / name
         if path.name == name and (JobDirectory.exists_at(path) or tasks_at(path)):
             return path
     return None

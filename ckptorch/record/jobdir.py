@@ -14,7 +14,7 @@ from ckptorch.base import durable
 from ckptorch.base.paths import remove_tree
 from ckptorch.errors import CkptorchError, DamagedError, InputError
 from ckptorch.record.journal import Journal
-from ckptorch.record.requests import Requests
+from ckptorch.record.messages import Requests
 from ckptorch.spec.model import JobSpec
 
 FORMAT = 1

@@ -50,7 +50,7 @@ class State(Struct):
 
     # Counted since a person last submitted or resumed the job.
     fruitless_allocations: int = 0
-    """In a row, the current one included."""
+    """Allocations in a row that saved nothing, the current one included."""
     restarts: int = 0
     crashes: int = 0
     unfit_hosts: list[str] = []
@@ -67,7 +67,7 @@ class State(Struct):
     def apply(self, event: e.Event) -> None:
         match event:
             case e.Submitted():
-                self._forgive()
+                self._reset_failures()
                 self.phase, self.reason, self.exit_code = "queued", None, None
                 self.scheduler, self.scheduler_id, self.ticket = event.scheduler, None, event.ticket
             case e.Queued():
@@ -113,7 +113,7 @@ class State(Struct):
             case e.Ended():
                 self._end(event)
 
-    def _forgive(self) -> None:
+    def _reset_failures(self) -> None:
         self.fruitless_allocations = self.restarts = self.crashes = 0
         self.unfit_hosts, self.abandoned_engines = [], []
         for kept in self.checkpoints.values():

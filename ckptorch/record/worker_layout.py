@@ -13,8 +13,8 @@ from ckptorch.spec.model import JobSpec, Workers
 LEADER = "leader"
 LEADERS_GRACE_S = 10.0
 """How long the leader may outlast the workers, to write what it has gathered."""
-VERDICT_DELAY_S = 1.0
-"""A worker's death makes its peers fail, and their exits may be seen first."""
+DEATH_NOTICE_S = 1.0
+"""How long to wait for news of a death: it makes the peers fail, and that may be seen first."""
 MASTER_FILE = "master"
 
 # Below the ports that Linux hands out by itself.

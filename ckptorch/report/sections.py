@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 from ckptorch.base.units import format_duration, format_size
 from ckptorch.control.status import Status, TrialStatus
 from ckptorch.record import events as e
-from ckptorch.record.narration import narrate
+from ckptorch.record.events import narrate
 from ckptorch.report import markup
 from ckptorch.report.history import Allocation, Fault, History, Use
 from ckptorch.report.markup import Child, Mark, section, table, tag
@@ -243,7 +243,7 @@ def _curves(results: Results) -> Element | None:
 
 
 def _rungs(results: Results) -> Element | None:
-    policy, trials = results.sweep.policy, results.board.trials.values()
+    policy, trials = results.sweep.policy, results.log.trials.values()
     rows = []
     for rung in rungs(policy) if policy.name == "asha" else ():
         limits = [

@@ -17,7 +17,7 @@ from ckptorch.files.keeper import FileKeeper
 from ckptorch.files.snapshot import Entry
 from ckptorch.record.events import Saved
 from ckptorch.record.jobdir import JobDirectory
-from ckptorch.record.pulse import Activity, Pulse
+from ckptorch.record.messages import Activity, Pulse
 from ckptorch.record.worker_layout import is_one_image
 from ckptorch.runtime import fitness
 from ckptorch.runtime.group_shell import GroupShell

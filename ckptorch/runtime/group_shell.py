@@ -29,7 +29,7 @@ class GroupShell:
         self._scratch = scratch
         self._container = container
         self._members = worker_layout.members(self._workers)
-        self._verdict_at: float | None = None
+        self._give_up_at: float | None = None
         for member in self._members:
             worker_layout.member_directory(job.path, member).mkdir(parents=True, exist_ok=True)
         worker_layout.link_logs(job)
@@ -45,10 +45,10 @@ class GroupShell:
         failure = next(filter(None, ended.values()), 0)
         if not failure and ended.keys() < {*ended, *worker_layout.ranks(self._workers)}:
             return None
-        wait_s = worker_layout.VERDICT_DELAY_S if failure else worker_layout.LEADERS_GRACE_S
-        self._verdict_at = self._verdict_at or time.monotonic() + wait_s
+        wait_s = worker_layout.DEATH_NOTICE_S if failure else worker_layout.LEADERS_GRACE_S
+        self._give_up_at = self._give_up_at or time.monotonic() + wait_s
         is_over = all_ended or len(ended) == len(self._members)
-        return failure if is_over or time.monotonic() > self._verdict_at else None
+        return failure if is_over or time.monotonic() > self._give_up_at else None
 
     def check_all_alive(self) -> None:
         """The job must be frozen."""

@@ -13,7 +13,7 @@ import psutil
 
 from ckptorch.errors import EngineError, InputError
 from ckptorch.record.events import Saved
-from ckptorch.record.pulse import Pulse, write_pulse
+from ckptorch.record.messages import Pulse, write_pulse
 from ckptorch.runtime.checkpoint import Checkpointer
 from ckptorch.runtime.processes import JobProcesses
 from ckptorch.sdk import registry

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ckptorch.base.processes import describe_status
 from ckptorch.errors import DamagedError, EngineError, InputError, UnfitNodeError, WorkerDiedError
 from ckptorch.record import events as e
-from ckptorch.record.requests import Request
+from ckptorch.record.messages import Request
 from ckptorch.supervisor import retry
 from ckptorch.supervisor.hooks import CheckpointHook
 from ckptorch.supervisor.retry import Stop

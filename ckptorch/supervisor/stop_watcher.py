@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ckptorch.record.requests import Requests
+from ckptorch.record.messages import Requests
 from ckptorch.sdk.scheduler import Allocation, Ending
 from ckptorch.supervisor.retry import Stop
 

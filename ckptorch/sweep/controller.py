@@ -15,14 +15,17 @@ from ckptorch.control.status import glance, statuses
 from ckptorch.errors import CkptorchError, InputError
 from ckptorch.record import events as e
 from ckptorch.sdk.batch import Queues
+from ckptorch.spec.model import Sweep
 from ckptorch.supervisor.retry import Stop
 from ckptorch.supervisor.workload import Context, Outcome, SaveResult, Stopped, Workload
-from ckptorch.sweep import space, tpe
-from ckptorch.sweep.board import Board, Change, Created, Dismissed, Trial
-from ckptorch.sweep.policies import policy_for
-from ckptorch.sweep.policies.base import Decision, New
-from ckptorch.sweep.runner import Runner
+from ckptorch.sweep import sampling, space
+from ckptorch.sweep.policies import Decision, Exhaustive, New, Policy
+from ckptorch.sweep.policies.asha import Asha, rungs
+from ckptorch.sweep.policies.median import Median
+from ckptorch.sweep.policies.pbt import Pbt
+from ckptorch.sweep.runner import TrialRunner
 from ckptorch.sweep.trial_jobs import TrialJobs, trial_id, trial_paths
+from ckptorch.sweep.trials import Change, Created, Dismissed, SweepLog, Trial
 
 _ACTIONS_AT_ONCE = 16
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 0.05, 1.0
@@ -36,18 +39,18 @@ class Controller(Workload):
         super().__init__(context)
         assert self.spec.sweep
         self._sweep = self.spec.sweep
-        self._board = Board(self.job.path, self._sweep.metric)
+        self._log = SweepLog(self.job.path, self._sweep.metric)
         self._policy = policy_for(self._sweep)
         self._jobs = TrialJobs(self.job)
         self._queues = Queues()
         self._pool = ThreadPoolExecutor(_ACTIONS_AT_ONCE)
-        self._runners: dict[str, Runner] = {}
+        self._runners: dict[str, TrialRunner] = {}
         self._warned: set[str] = set()
         self._last_seen: object = None
 
     @property
     def _trials(self) -> list[Trial]:
-        return list(self._board.trials.values())
+        return list(self._log.trials.values())
 
     def launch(self, checkpoint: int | None) -> None:
         self.journal.record(e.Advanced())
@@ -91,7 +94,7 @@ class Controller(Workload):
         """One round of observing, deciding and acting. True once the sweep is over."""
         changed = self._observe()
         self._check_for_lost_work()
-        seen = [(trial.is_parked, trial.is_open) for trial in self._trials]
+        seen = [(trial.is_paused, trial.is_open) for trial in self._trials]
         if changed or seen != self._last_seen:
             self._decide()
         self._last_seen = seen
@@ -99,18 +102,18 @@ class Controller(Workload):
         self._act()
         return not changed and all(t.closed for t in self._trials) and not self._ask_policy()
 
-    def _open_runners(self) -> list[Runner]:
-        """Every clone is made before any parent runs on, since only these may run one."""
+    def _open_runners(self) -> list[TrialRunner]:
+        """Creates the jobs of new trials, so every clone is made before its parent runs on."""
         for trial in self._trials:
             if not trial.closed and trial.id not in self._runners:
-                self._runners[trial.id] = Runner(trial, self._board, self._jobs, self._pool)
+                self._runners[trial.id] = TrialRunner(trial, self._log, self._jobs, self._pool)
         return [runner for runner in self._runners.values() if not runner.trial.closed]
 
     def _observe(self) -> bool:
         due = [runner for runner in self._open_runners() if runner.needs_a_look()]
         found = statuses([glance(runner.path) for runner in due], self._queues)
         changes = [c for runner, each in zip(due, found, strict=True) for c in runner.observe(each)]
-        self._board.record(changes)
+        self._log.record(changes)
         # What is written after the last round, such as the model, meets no check before a clone.
         for runner in due:
             if runner.trial.closed and (complaint := self._jobs.shared_write(runner.path)):
@@ -119,10 +122,10 @@ class Controller(Workload):
 
     def _decide(self) -> None:
         while decisions := self._overruns() or self._ask_policy():
-            self._board.record(list(self._changes(decisions)))
+            self._log.record(list(self._changes(decisions)))
         waiting = [trial for trial in self._trials if trial.is_open]
-        if all(trial.is_parked and not trial.wants_to_run for trial in waiting):
-            self._board.record(
+        if all(trial.is_paused and not trial.wants_to_run for trial in waiting):
+            self._log.record(
                 Dismissed(t.id, f"Not promoted from step {t.until:g}.") for t in waiting
             )
 
@@ -148,7 +151,7 @@ class Controller(Workload):
                 )
                 params = space.perturb(sweep.space, parent.params, mutable, chance)
             elif sweep.sampler == "tpe":
-                params = tpe.suggest(sweep, self._trials, index)
+                params = sampling.suggest(sweep, self._trials, index)
             else:
                 params = space.sample(sweep, index)
             name = trial_id(self.job.name, index)
@@ -218,3 +221,16 @@ class Controller(Workload):
         if any(t.losses and t.closed and t.closed.state != "failed" for t in self._trials):
             return e.Ended("completed", exit_code=0)
         return e.Ended("failed", "Every trial failed or was silent. See `ckptorch status TRIAL`.")
+
+
+def policy_for(sweep: Sweep) -> Policy:
+    settings = sweep.policy
+    match settings.name:
+        case "none":
+            return Exhaustive(sweep.trials)
+        case "median":
+            return Median(sweep.trials, settings.grace_steps, settings.max_steps)
+        case "asha":
+            return Asha(sweep.trials, rungs(settings), settings.eta)
+        case "pbt":
+            return Pbt(sweep.trials, settings.interval, settings.max_steps, sweep.seed)

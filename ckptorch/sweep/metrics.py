@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from ckptorch.spec.model import Metric
-from ckptorch.sweep.board import Point
+from ckptorch.sweep.trials import Point
 
 _NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|(?i:nan|inf(?:inity)?)\b)"
 # As in `tensor(0.5)`, `np.float64(0.5)` and `'0.5'`.

@@ -8,28 +8,28 @@ from collections.abc import Sequence
 from ckptorch.control.status import TrialStatus
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
-from ckptorch.sweep.board import Board, Trial
 from ckptorch.sweep.space import typed
+from ckptorch.sweep.trials import SweepLog, Trial
 
 
 class Results:
     def __init__(self, job: JobDirectory) -> None:
         assert job.spec.sweep
         self.sweep = job.spec.sweep
-        self.board = Board(job.path, self.sweep.metric)
-        self.statuses = {name: self._status(job, each) for name, each in self.board.trials.items()}
+        self.log = SweepLog(job.path, self.sweep.metric)
+        self.statuses = {name: self._status(job, each) for name, each in self.log.trials.items()}
 
     @property
     def best(self) -> TrialStatus | None:
         return next(iter(ranked(list(self.statuses.values()), self.sweep.metric.goal)), None)
 
     def curve(self, name: str) -> list[tuple[float, float | None]]:
-        losses = sorted(self.board.trials[name].losses.items())
-        return [(_plain(step), self.board.value(loss)) for step, loss in losses]
+        losses = sorted(self.log.trials[name].losses.items())
+        return [(_plain(step), self.log.value(loss)) for step, loss in losses]
 
     def schedule(self, name: str) -> list[TrialStatus]:
         """Whose parameters the trial has trained with, from its founder's on."""
-        return [self.statuses[each.id] for each in self.board.trials[name].lineage()]
+        return [self.statuses[each.id] for each in self.log.trials[name].lineage()]
 
     def as_json(self) -> dict[str, object]:
         best = self.best
@@ -49,7 +49,7 @@ class Results:
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow([*own, *(f"params.{n}" if n in own else n for n in self.sweep.space)])
         for name, status in self.statuses.items():
-            params = map(self.board.trials[name].params.get, self.sweep.space)
+            params = map(self.log.trials[name].params.get, self.sweep.space)
             writer.writerow([*(getattr(status, field) for field in own), *params])
         return text.getvalue()
 
@@ -66,10 +66,10 @@ class Results:
             reason=reason,
             exit_code=exit_code,
             step=_plain(trial.step) if trial.losses else None,
-            value=self.board.value(trial.losses.get(trial.step, math.inf)),
+            value=self.log.value(trial.losses.get(trial.step, math.inf)),
             restores=restores,
             parent=trial.parent.id if trial.parent else None,
-            cloned_at=None if trial.born_at is None else _plain(trial.born_at),
+            cloned_at=None if trial.cloned_at is None else _plain(trial.cloned_at),
         )
 
 

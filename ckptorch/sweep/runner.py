@@ -8,16 +8,16 @@ from ckptorch.control import actions
 from ckptorch.control.status import ACTIVE, Status
 from ckptorch.errors import OwnedError, SchedulerError
 from ckptorch.record.journal import log
-from ckptorch.sweep.board import Board, Closed, Measured, Trial
-from ckptorch.sweep.trial_jobs import TrialJobs, resting_checkpoint
+from ckptorch.sweep.trial_jobs import TrialJobs, stopped_checkpoint
+from ckptorch.sweep.trials import Closed, Measured, SweepLog, Trial
 
 _RETRY_AFTER_S = 10.0
 
 
-class Runner:
-    """Holds nothing that the journals do not: a new one takes over from any moment."""
+class TrialRunner:
+    """Keeps nothing that is not in the journals, so a new one can take over at any moment."""
 
-    def __init__(self, trial: Trial, board: Board, jobs: TrialJobs, pool: Executor) -> None:
+    def __init__(self, trial: Trial, sweep_log: SweepLog, jobs: TrialJobs, pool: Executor) -> None:
         if not jobs.exists(trial):
             jobs.create(trial)
         self.trial = trial
@@ -26,15 +26,15 @@ class Runner:
         """None while it is out of date."""
         self.holds_a_slot = False
         self.unsaved_stops: list[str] = []
-        """Why, for the latest that came in a row."""
+        """The reasons for the latest stops in a row at which it was not saved."""
         self._running_since: float | None = None
-        self._board = board
+        self._log = sweep_log
         self._reader = jobs.reader(trial)
         self._pool = pool
-        self._errand: Future[object] | None = None
+        self._action: Future[object] | None = None
         self._retired = False
         self._has_started = False
-        self._fruitless_starts = 0
+        self._starts_without_metric = 0
         self._not_before = 0.0
 
     @property
@@ -42,30 +42,28 @@ class Runner:
         return time.monotonic() - self._running_since if self._running_since else 0.0
 
     def needs_a_look(self) -> bool:
-        if self._errand and self._errand.done():
-            errand, self._errand = self._errand, None
-            self._take_result(errand)
-        return not self._errand and not self.trial.is_parked
+        if self._action and self._action.done():
+            action, self._action = self._action, None
+            self._take_result(action)
+        return not self._action and not self.trial.is_paused
 
     def observe(self, status: Status) -> list[Measured | Closed]:
         """`status` must be older than this call, so that all output up to it is read."""
         self._status, trial = status, self.trial
         found = self._reader.read(to_the_end=status.exit_code is not None)
         new = [
-            (s, value)
-            for s, value in found.items()
-            if trial.losses.get(s) != self._board.loss(value)
+            (s, value) for s, value in found.items() if trial.losses.get(s) != self._log.loss(value)
         ]
         changes: list[Measured | Closed] = [Measured(trial.id, tuple(new))] if new else []
         if new:
-            self._fruitless_starts = 0
+            self._starts_without_metric = 0
         # A trial that was cancelled with its sweep goes on with it.
         is_idle = status.state == "paused" or (
             status.state == "cancelled" and not self._has_started
         )
-        trial.is_parked = is_idle
+        trial.is_paused = is_idle
         if is_idle and status.allocations:
-            trial.lost_work = not resting_checkpoint(self.path)
+            trial.lost_work = not stopped_checkpoint(self.path)
             stops = [*self.unsaved_stops, status.reason or ""]
             self.unsaved_stops = stops if trial.lost_work else []
         self.holds_a_slot = status.state in ACTIVE
@@ -86,13 +84,13 @@ class Runner:
             return False
         if trial.dismissal:
             self._retire()
-        elif not trial.wants_to_run and not trial.is_parked:
+        elif not trial.wants_to_run and not trial.is_paused:
             self._send(lambda: actions.stop(self.path, "park"))
-        elif trial.wants_to_run and trial.is_parked and self._fruitless_starts > retries:
+        elif trial.wants_to_run and trial.is_paused and self._starts_without_metric > retries:
             reason = f"It stopped again and again. {status.reason}"
-            self._board.record([Closed(trial.id, "failed", reason, None, status.restores)])
-        elif trial.wants_to_run and trial.is_parked and slot_is_free:
-            self._fruitless_starts += 1
+            self._log.record([Closed(trial.id, "failed", reason, None, status.restores)])
+        elif trial.wants_to_run and trial.is_paused and slot_is_free:
+            self._starts_without_metric += 1
             self._has_started = self.holds_a_slot = True
             self._send(lambda: actions.resume(self.path))
             return True
@@ -102,20 +100,20 @@ class Runner:
         self._retired = True
         self._send(lambda: actions.retire(self.path, self.trial.dismissal or ""))
 
-    def _send(self, errand: Callable[[], object]) -> None:
+    def _send(self, action: Callable[[], object]) -> None:
         """A pause may take minutes, during which other trials need watching."""
-        self._status, self.trial.is_parked = None, False
-        self._errand = self._pool.submit(errand)
+        self._status, self.trial.is_paused = None, False
+        self._action = self._pool.submit(action)
 
-    def _take_result(self, errand: Future[object]) -> None:
+    def _take_result(self, action: Future[object]) -> None:
         try:
-            errand.result()
+            action.result()
         except (OwnedError, SchedulerError) as error:
             if isinstance(error, SchedulerError) and not error.transient:
                 raise
             log.warning("%s: %s", self.trial.id, error)
             self._not_before = time.monotonic() + _RETRY_AFTER_S
-            self._fruitless_starts = 0
+            self._starts_without_metric = 0
 
 
 def _closed(trial: Trial, status: Status) -> Closed:

@@ -21,9 +21,9 @@ from ckptorch.spec.kinds import PATTERNS
 from ckptorch.spec.model import JobSpec, Sweep
 from ckptorch.store import Store
 from ckptorch.supervisor.retry import fallback_point
-from ckptorch.sweep.board import Board, Trial
 from ckptorch.sweep.metrics import Reader
 from ckptorch.sweep.space import sample, typed
+from ckptorch.sweep.trials import SweepLog, Trial
 
 _PARAMS = "params.json"
 _OWNER = "CKPTORCH_SWEEP"
@@ -77,7 +77,7 @@ class TrialJobs:
         assert owner.spec.sweep
         self._owner = owner
         self._sweep = owner.spec.sweep
-        # Clones hold their founders' paths. So all trials see their own files at these.
+        # A clone's memory holds its parent's paths. So all trials see their own files at these.
         shared = Path(os.path.realpath(owner.path), "view")
         self._view = View(*(str(shared / name) for name in ("work", "job", "scratch")))
 
@@ -100,11 +100,11 @@ class TrialJobs:
         if metric.file:
             path = Path(self._workdir(trial), fill(metric.file, _values(self._sweep, trial)))
         # A process takes its output along. A program that is started again begins a new one.
-        inherited = 0 if self._sweep.job.clonable else trial.born_at or 0
+        inherited = 0 if self._sweep.job.clonable else trial.cloned_at or 0
         return Reader(path, metric, inherited + 1)
 
     def create(self, trial: Trial) -> None:
-        """A clone's parent must be parked."""
+        """A clone's parent must be paused."""
         spec, path = _spec(self._sweep, trial), self.path(trial)
         params = Path(self._view.directory if spec.clonable else path, _PARAMS)
         told = {"CKPTORCH_PARAMS": str(params), _OWNER: self._owner.id}
@@ -113,13 +113,13 @@ class TrialJobs:
         if spec.clonable:
             self._lay_out(Path(spec.workdir))
 
-        def furnish(draft: Path) -> None:
+        def add_files(draft: Path) -> None:
             text = json.dumps(typed(trial.params))
             (draft / _PARAMS).write_text(text + " " * (-len(text) % _PARAMS_BLOCK))
             if spec.clonable:
                 fix_view(draft, self._view)
             if parent:
-                if not (number := resting_checkpoint(parent.path)):
+                if not (number := stopped_checkpoint(parent.path)):
                     raise CkptorchError(
                         f"{parent.name} cannot be cloned, since it has left its checkpoint."
                     )
@@ -129,7 +129,7 @@ class TrialJobs:
                     shutil.copytree(parent.state, draft / parent.state.name, symlinks=True)
             self._set_aside(self.reader(trial).path)
 
-        JobDirectory.create(path, spec, fill=furnish)
+        JobDirectory.create(path, spec, fill=add_files)
 
     def shared_write(self, job: Path) -> str | None:
         """A complaint, if a trial that can be cloned has written outside its own folder."""
@@ -143,7 +143,7 @@ class TrialJobs:
         return None
 
     def _set_aside(self, reports: Path) -> None:
-        """What an earlier sweep left in a metric file would be taken for this trial's word."""
+        """What an earlier sweep left in a metric file would be taken for this trial's."""
         if reports.is_file():
             aside = reports.rename(f"{reports}.before-{self._owner.id}")
             log.info("%s is from before this sweep, and is now %s", reports, aside.name)
@@ -180,8 +180,8 @@ def _values(sweep: Sweep, trial: Trial) -> dict[str, str]:
     return {**started.params, "id": started.id}
 
 
-def resting_checkpoint(job: Path) -> int | None:
-    """The one in which it stopped, if it would go on from there."""
+def stopped_checkpoint(job: Path) -> int | None:
+    """The checkpoint in which a job stopped, if it would go on from there."""
     state = Journal.at_a_glance(job).state
     return state.undisturbed if state.undisturbed == fallback_point(state) else None
 
@@ -191,7 +191,7 @@ def trial_paths(job: JobDirectory) -> list[Path]:
     if not job.spec.sweep:
         return []
     jobs, found = TrialJobs(job), []
-    for trial in Board(job.path, job.spec.sweep.metric).trials.values():
+    for trial in SweepLog(job.path, job.spec.sweep.metric).trials.values():
         with suppress(InputError):  # Somebody else's job has the trial's name.
             if jobs.exists(trial):
                 found.append(jobs.path(trial))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ckptorch.api import arrays
+from ckptorch.api import submit
 from ckptorch.spec.model import Array, JobSpec
 from ckptorch_local import LocalScheduler
 from support.jobs import wait_for
@@ -63,7 +63,7 @@ def test_without_arrays_the_tasks_are_submitted_one_by_one(user, monkeypatch):
     command, array = "echo $CKPTORCH_TASK", Array((1, 2), parallel=1)
     spec = JobSpec("job", command, str(user.dir), scheduler="local", array=array)
 
-    jobs = arrays.submit_array(spec, user.dir)
+    jobs = submit.submit_tasks(spec, user.dir)
     wait_for(lambda: all(job.status().state == "completed" for job in jobs))
     assert [user.stdout(job.name) for job in jobs] == ["1\n", "2\n"]
     assert "does not limit" in jobs[0].status().warnings[0]

@@ -8,11 +8,11 @@ import pytest
 
 from ckptorch.spec.model import Dimension, JobSpec, Metric, Policy, Sweep
 from ckptorch.sweep import space
-from ckptorch.sweep.board import Allowed, Closed, Dismissed, Trial
+from ckptorch.sweep.policies import New
 from ckptorch.sweep.policies.asha import Asha, rungs
-from ckptorch.sweep.policies.base import New
 from ckptorch.sweep.policies.median import Median
 from ckptorch.sweep.policies.pbt import Pbt
+from ckptorch.sweep.trials import Allowed, Closed, Dismissed, Trial
 
 
 def trial(name, *losses, until=None, **fields):
@@ -102,7 +102,7 @@ PBT = Pbt(population=8, interval=2, max_steps=10, seed=0)
 
 def test_pbt_replaces_the_bottom_quarter_by_clones_of_the_top():
     assert decide(PBT) == [New(2)] * 8
-    trials = [trial(f"t{n}", 9 - n, n, until=2, is_parked=True) for n in range(8)]
+    trials = [trial(f"t{n}", 9 - n, n, until=2, is_paused=True) for n in range(8)]
     trials[3].losses |= {3: -1, 4: -1}  # It ran on, which neither helps it nor is lost.
     decisions = decide(PBT, *trials)
     assert [each.id for each in decisions if isinstance(each, Dismissed)] == ["t6", "t7"]
@@ -111,11 +111,11 @@ def test_pbt_replaces_the_bottom_quarter_by_clones_of_the_top():
 
 
 def test_pbt_waits_until_every_trial_rests_in_a_checkpoint():
-    assert decide(PBT, trial("a", 1, 1, until=2, is_parked=True), trial("b", 2, 2, until=2)) == []
+    assert decide(PBT, trial("a", 1, 1, until=2, is_paused=True), trial("b", 2, 2, until=2)) == []
 
 
 def test_pbt_does_not_clone_a_trial_that_stopped_unsaved():
-    trials = [trial(f"t{n}", n, n, until=2, is_parked=True, lost_work=n == 0) for n in range(8)]
+    trials = [trial(f"t{n}", n, n, until=2, is_paused=True, lost_work=n == 0) for n in range(8)]
     assert [each.parent.id for each in decide(PBT, *trials) if isinstance(each, New)] == ["t1"] * 2
 
 

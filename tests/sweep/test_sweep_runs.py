@@ -33,8 +33,8 @@ def test_every_trial_is_an_ordinary_job_with_its_own_exit_status(user, sweeper):
     assert (status["best"]["id"], status["best"]["value"]) == ("job-000", 2)
     assert user.status("job-001")["exit_code"] == status["trials"][1]["exit_code"] == 3
     assert user("logs", "job-003").stdout == "step=1 loss=5\n"
-    board = user("status", "job.yaml").stdout
-    assert board.index("job-000") < board.index("job-003")
+    sweep_log = user("status", "job.yaml").stdout
+    assert sweep_log.index("job-000") < sweep_log.index("job-003")
     rows = list(csv.DictReader(user("export", "job").stdout.splitlines()))
     assert [(row["x"], row["value"]) for row in rows[2:]] == [("nan", ""), ("5", "5.0")]
     user("rm", "job")

@@ -1,20 +1,31 @@
 """What steers a sweep. A policy is pure: it looks at the trials, and says what is to happen."""
 
-from ckptorch.spec.model import Sweep
-from ckptorch.sweep.policies.asha import Asha, rungs
-from ckptorch.sweep.policies.base import Exhaustive, Policy
-from ckptorch.sweep.policies.median import Median
-from ckptorch.sweep.policies.pbt import Pbt
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ckptorch.sweep.trials import Allowed, Dismissed, Trial
 
 
-def policy_for(sweep: Sweep) -> Policy:
-    settings = sweep.policy
-    match settings.name:
-        case "none":
-            return Exhaustive(sweep.trials)
-        case "median":
-            return Median(sweep.trials, settings.grace_steps, settings.max_steps)
-        case "asha":
-            return Asha(sweep.trials, rungs(settings), settings.eta)
-        case "pbt":
-            return Pbt(sweep.trials, settings.interval, settings.max_steps, sweep.seed)
+@dataclass(frozen=True)
+class New:
+    """A trial with fresh parameters, or a clone of `parent` with changed ones."""
+
+    until: float | None = None
+    parent: Trial | None = None
+
+
+Decision = New | Allowed | Dismissed
+
+
+class Policy(Protocol):
+    def decide(self, trials: Sequence[Trial], *, slot_is_free: bool) -> Sequence[Decision]:
+        """Called again once these have been applied, until it has nothing more to say."""
+
+
+@dataclass(frozen=True)
+class Exhaustive:
+    total: int
+
+    def decide(self, trials: Sequence[Trial], *, slot_is_free: bool) -> Sequence[Decision]:
+        return [New()] if slot_is_free and len(trials) < self.total else []

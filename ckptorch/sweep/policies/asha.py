@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 
 from ckptorch.spec.model import Policy
-from ckptorch.sweep.board import Allowed, Dismissed, Trial
-from ckptorch.sweep.policies.base import Decision, New
+from ckptorch.sweep.policies import Decision, New
+from ckptorch.sweep.trials import Allowed, Dismissed, Trial
 
 
 def rungs(settings: Policy) -> tuple[int, ...]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from ckptorch.sweep.board import Dismissed, Trial
-from ckptorch.sweep.policies.base import Decision, Exhaustive
+from ckptorch.sweep.policies import Decision, Exhaustive
+from ckptorch.sweep.trials import Dismissed, Trial
 
 _FEWEST_PEERS = 3
 

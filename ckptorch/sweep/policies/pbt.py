@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from ckptorch.sweep.board import Allowed, Dismissed, Trial
-from ckptorch.sweep.policies.base import Decision, New
+from ckptorch.sweep.policies import Decision, New
+from ckptorch.sweep.trials import Allowed, Dismissed, Trial
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Pbt:
         if not trials:
             return [New(self._boundary_after(0))] * self.population
         living = [each for each in trials if each.is_open]
-        # Only a parked trial's last step is certain to be that of its checkpoint.
-        if not living or not all(each.is_parked and not each.wants_to_run for each in living):
+        # Only a paused trial's last step is certain to be that of its checkpoint.
+        if not living or not all(each.is_paused and not each.wants_to_run for each in living):
             return []
         ranked = sorted(living, key=lambda each: each.loss_at(each.until or 0) or 0)
         quarter = max(len(ranked) // 4, 1) if len(ranked) > 1 else 0

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ckptorch.spec.model import Dimension, Sweep
-from ckptorch.sweep.board import Trial
 from ckptorch.sweep.space import Params, spell
+from ckptorch.sweep.trials import Trial
 
 
 def suggest(sweep: Sweep, trials: Sequence[Trial], index: int) -> Params:

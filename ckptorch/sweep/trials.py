@@ -1,4 +1,4 @@
-"""A sweep's journal, and the trials that follow from it.
+"""A sweep's trials, and the log of decisions and metrics from which they follow.
 
 The records are stored, so a field is never renamed or removed.
 """
@@ -38,10 +38,14 @@ class Measured(_Change, frozen=True):
 
 
 class Allowed(_Change, frozen=True):
+    """The trial may run up to this step or, with None, to its end."""
+
     until: float | None
 
 
 class Dismissed(_Change, frozen=True):
+    """The policy has stopped the trial for good."""
+
     reason: str
 
 
@@ -57,7 +61,7 @@ class Closed(_Change, frozen=True):
 Change = Created | Measured | Allowed | Dismissed | Closed
 
 
-class _Turn(Struct, frozen=True):
+class _Line(Struct, frozen=True):
     """One line, so that a crash keeps all of it or none."""
 
     changes: tuple[Change, ...]
@@ -73,14 +77,14 @@ class Trial:
     losses: dict[float, float] = field(default_factory=dict)
     """By step: the metric, turned so that less is better. One that is no number is infinite."""
     parent: "Trial | None" = None
-    born_at: float | None = None
+    cloned_at: float | None = None
     """A clone's: the last step that it has from its parent."""
     dismissal: str | None = None
     closed: Closed | None = None
-    is_parked: bool = False
+    is_paused: bool = False
     """Its job was seen paused, and all its output read. Not stored."""
     lost_work: bool = False
-    """It is parked, but not in a checkpoint of its last step. Not stored."""
+    """It is paused, but not in a checkpoint of its last step. Not stored."""
 
     @property
     def step(self) -> float:
@@ -105,25 +109,25 @@ class Trial:
         return None if first is None else self.losses[first]
 
     def lineage(self) -> list["Trial"]:
-        """From its founder to itself."""
+        """Its ancestors, oldest first, and itself."""
         line = [self]
         while line[0].parent:
             line.insert(0, line[0].parent)
         return line
 
 
-class Board:
+class SweepLog:
     """Anybody may read it. Only the holder of the sweep's lease may record."""
 
     def __init__(self, directory: Path, metric: Metric) -> None:
         self.trials: dict[str, Trial] = {}
         self._sign = 1 if metric.goal == "min" else -1
-        self._log: RecordLog[_Turn] = RecordLog(directory / "sweep.log", _Turn, FORMAT)
+        self._log: RecordLog[_Line] = RecordLog(directory / "sweep.log", _Line, FORMAT)
         self._catch_up()
 
     def record(self, changes: Iterable[Change]) -> None:
-        if turn := tuple(changes):
-            self._log.append(_Turn(turn))
+        if batch := tuple(changes):
+            self._log.append(_Line(batch))
             self._catch_up()
 
     def loss(self, value: float) -> float:
@@ -133,8 +137,8 @@ class Board:
         return self._sign * loss if math.isfinite(loss) else None
 
     def _catch_up(self) -> None:
-        for turn in self._log.read_new():
-            for change in turn.changes:
+        for line in self._log.read_new():
+            for change in line.changes:
                 if isinstance(change, Created):
                     self._create(change)
                 elif trial := self.trials.get(change.id):
@@ -143,7 +147,7 @@ class Board:
     def _create(self, created: Created) -> None:
         trial = self.trials[created.id] = Trial(created.id, created.params, created.until)
         if parent := self.trials.get(created.parent or ""):
-            trial.parent, trial.born_at, trial.losses = parent, parent.step, dict(parent.losses)
+            trial.parent, trial.cloned_at, trial.losses = parent, parent.step, dict(parent.losses)
 
     def _apply(self, change: Change, trial: Trial) -> None:
         match change:

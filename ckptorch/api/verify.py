@@ -11,7 +11,7 @@ from ckptorch.runtime.checkpoint import read_manifest
 from ckptorch.store import Store
 
 
-def verify(job: JobDirectory) -> Iterator[tuple[int, str | None]]:
+def verify_checkpoints(job: JobDirectory) -> Iterator[tuple[int, str | None]]:
     """Each kept checkpoint's number, with what is wrong with it. Safe beside a running job."""
     journal, store, file_log = job.journal(), Store(job.checkpoints), FileLog(job.path)
     if has_own_members(job.spec):
@@ -35,7 +35,10 @@ def verify(job: JobDirectory) -> Iterator[tuple[int, str | None]]:
 
 def _verify_members(job: JobDirectory, state: State) -> Iterator[tuple[int, str | None]]:
     names = {name for kept in state.checkpoints.values() for name in kept.saved.members}
-    errors = {name: dict(verify(JobDirectory(member_directory(job.path, name)))) for name in names}
+    errors = {
+        name: dict(verify_checkpoints(JobDirectory(member_directory(job.path, name))))
+        for name in names
+    }
     for number, kept in sorted(state.checkpoints.items()):
         found = (errors[name].get(part) for name, part in kept.saved.members.items())
         yield number, next(filter(None, found), None)
