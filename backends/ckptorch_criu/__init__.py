@@ -1,5 +1,52 @@
-"""The `criu` engine: whole process trees, without root, in user, PID and mount namespaces."""
+"""The `criu` engine: saves whole process trees without root, in user, PID and mount namespaces."""
 
-from ckptorch_criu.engine import CriuEngine
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
-__all__ = ["CriuEngine"]
+from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Traits
+from ckptorch.sdk.engine_tools import find_installations, gpu_objection
+from ckptorch_criu.install import install_criu, installed_criu
+from ckptorch_criu.session import CriuSession
+
+
+class CriuEngine:
+    priority = 20
+    images_processes = True
+    is_exact = True
+    advice = (
+        "`ckptorch setup` installs a working CRIU without root. It needs unprivileged user "
+        "namespaces; where the site has switched them off, use DMTCP."
+    )
+
+    def installations(self, env: Mapping[str, str]) -> list[Installation]:
+        on_path = shutil.which("criu", path=f"{env.get('PATH', '')}:/usr/sbin")
+        return find_installations([on_path, installed_criu()], r"Version: (\S+)", env)
+
+    def install(self, report: Callable[[str], None]) -> None:
+        install_criu(report)
+
+    def portable_directory(self) -> Path | None:
+        criu = installed_criu()
+        return criu.parent if criu else None
+
+    def can_restore(self, saved_by: str, version: str) -> bool:
+        return _major_and_minor(version) >= _major_and_minor(saved_by)
+
+    def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
+        if "gpu" in traits:
+            return gpu_objection(traits["gpu"])
+        if "setuid" in traits:
+            return Objection(
+                f"{traits['setuid']} is setuid, and under criu runs without its privileges.",
+                fatal=False,
+            )
+        return None
+
+    def session(self, stage: Stage) -> Session:
+        return CriuSession(stage)
+
+
+def _major_and_minor(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]

@@ -17,7 +17,7 @@ from ckptorch.sdk import CkptorchError
 OLDEST_VERSION = "4.2"
 _SUITE = "sid"
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-_WAY_OUT = (
+_ADVICE = (
     f"Ask your site to install CRIU {OLDEST_VERSION} or newer, or build it as criu.org/Installation"
     " describes, and put `criu` on PATH. It needs no privileges, only user namespaces."
     " Where those are switched off, put DMTCP on PATH instead."
@@ -65,7 +65,7 @@ def install_criu(report: Callable[[str], None]) -> Path:
             _run(work / "criu" / "criu", "--version")
             _publish(work / "criu", destination)
     except (OSError, CkptorchError) as error:
-        raise CkptorchError(f"Cannot install CRIU in {destination}: {error}\n{_WAY_OUT}") from error
+        raise CkptorchError(f"Cannot install CRIU in {destination}: {error}\n{_ADVICE}") from error
     report(f"Installed CRIU in {destination}")
     return destination / "criu"
 
@@ -130,7 +130,7 @@ def _download(mirror: str, work: Path, report: Callable[[str], None]) -> list[Pa
 
 
 def _assemble(unpacked: Path, target: Path) -> None:
-    """Gather the program, the libraries that it loads and a script that joins them."""
+    """Gather the program, the libraries that it loads and a script that runs it with them."""
     program = unpacked / "usr" / "sbin" / "criu"
     loader = next(unpacked.glob("usr/lib/*-linux-*/ld*.so.*"), None)
     if loader is None:
@@ -159,7 +159,7 @@ def _publish(assembled: Path, destination: Path) -> None:
     try:
         assembled.rename(destination)
     except OSError as error:
-        # Another run that got there first is as good, and its copy may already be in use.
+        # If another run has just installed CRIU, keep its copy, which may already be in use.
         if not installed_criu():
             raise CkptorchError(f"{error.strerror}. Remove it and try again.") from error
 

@@ -1,8 +1,8 @@
 /* Preloaded into jobs under CRIU.
  *
  * A dump or a restore makes a waiting poll fail with EINTR (CRIU 4.2), and XGBoost's collective takes
- * that for a lost peer. So a poll that spans a thaw is repeated. Not in a main thread, where a real
- * signal is likely to land at that very moment, and its program has to hear of it.
+ * that for a lost peer. So a poll that spans a thaw is repeated, except in a main thread. A real
+ * signal is likely to arrive there at that very moment, and the program must see its EINTR.
  */
 #include "interpose.h"
 #include <errno.h>

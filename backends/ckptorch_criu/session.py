@@ -1,8 +1,12 @@
-"""Drives `criu dump` and `criu restore` inside a job's container."""
+"""Runs `criu dump` and `criu restore` inside a job's container."""
 
+import fcntl
 import os
+import re
 import shlex
 import shutil
+import socket
+import struct
 import time
 from contextlib import suppress
 from functools import partial
@@ -18,20 +22,18 @@ from ckptorch.sdk import (
     wait_until,
 )
 from ckptorch.sdk.engine_tools import SEMAPHORES_LIBRARY, FifoDrain, unix_server
-from ckptorch_criu import shm, streamer
 from ckptorch_criu.install import installed_criu
-from ckptorch_criu.log import errors_in
 
 _OPTIONS = (
     "--no-default-config",
-    "--manage-cgroups=ignore",  # Or a restore moves the job into its previous allocation's cgroup.
+    "--manage-cgroups=ignore",  # Or a restore would move the job into its old cgroup.
     "--file-locks",
     "--ghost-limit=1G",
-    "--skip-file-rwx-check",  # Or a chmod of an open file fails the restore.
+    "--skip-file-rwx-check",  # Or a chmod of an open file would fail the restore.
 )
 
-# CRIU runs this at each step. At these two the job is complete but not running, and stays so until
-# the supervisor writes to `go`.
+# CRIU runs this script at each of its steps. At these two, all the job's processes exist but are
+# stopped. The script keeps them so until `thaw` writes to the FIFO `go`.
 _ACTION_SCRIPT = """#!/bin/sh
 case $CRTOOLS_SCRIPT_ACTION in post-dump | pre-resume)
     exec 3<> {go}
@@ -40,11 +42,20 @@ case $CRTOOLS_SCRIPT_ACTION in post-dump | pre-resume)
 esac
 """
 
-# A group's connections all lie in its own network. A lone worker's are dropped, and it reconnects.
-_CONNECTIONS = {"group": ["--tcp-established"], "worker": ["--tcp-close"]}
-_LIBRARIES = (SEMAPHORES_LIBRARY, shm.LIBRARY, Path(__file__).with_name("libpolls.so"))
+# A group is saved with its whole network. A worker that is saved alone has to reconnect.
+_TCP_OPTIONS = {"group": ["--tcp-established"], "worker": ["--tcp-close"]}
+_HERE = Path(__file__).parent
+_LIBRARIES = (SEMAPHORES_LIBRARY, _HERE / "libshm.so", _HERE / "libpolls.so")
 _LAST_PID = "last-pid"
-_COLLECT_EVERY_S = 0.25
+_CLEAN_SHM_EVERY_S = 0.25
+
+# The protocol of `criu restore --stream`.
+_STREAMER_SOCKET = "streamer-serve.sock"
+_LENGTH = struct.Struct("=I")
+_FIRST_FIELD_AS_NUMBER = 0x08
+
+# Without root, CRIU logs these at every start, and carries on.
+_HARMLESS_ERRORS = ("net: Unexpected error: -1(", "rlimit: Can't setup RLIMIT_NOFILE for self")
 
 
 class CriuSession:
@@ -57,9 +68,9 @@ class CriuSession:
         self._script = stage.workspace / "action"
         self._frozen = stage.workspace / "frozen"
         self._go = stage.workspace / "go"
-        self._root = self._criu = 0
-        self._collected = 0.0
-        self._broken: str | None = None
+        self._root_pid = self._criu_pid = 0
+        self._shm_cleaned_at = 0.0
+        self._fatal_error: str | None = None
         os.mkfifo(self._go, 0o600)
         paths = {"go": shlex.quote(str(self._go)), "frozen": shlex.quote(str(self._frozen))}
         self._script.write_text(_ACTION_SCRIPT.format(**paths))
@@ -67,27 +78,27 @@ class CriuSession:
 
     def start(self) -> None:
         libraries = [self._stage.provide(each) for each in _LIBRARIES]
-        self._root = self._stage.launch(preload=libraries)
+        self._root_pid = self._stage.launch(preload=libraries)
 
     def restore(self, image: ImageReader, timeout: float) -> None:
         pid_file = self._stage.workspace / "root.pid"
         last_pid = int(b"".join(image.stream(_LAST_PID)))
-        with unix_server(self._stage.image / streamer.SOCKET, partial(streamer.serve, image)):
+        with unix_server(self._stage.image / _STREAMER_SOCKET, partial(_serve_image, image)):
             # Detached, because in the foreground CRIU swallows the job's exit status.
             self._run("restore", "--stream", "--restore-detached", f"--pidfile={pid_file}")
 
             def is_complete() -> bool:
                 frozen = self._is_frozen()
-                image.check()  # CRIU takes the early end of some files for their real one.
+                image.check()  # CRIU does not notice that some files were cut short.
                 return frozen
 
             if not wait_until(is_complete, timeout):
-                locks = self._locks_in_the_way()
+                locks = self._describe_blocking_locks()
                 raise EngineError(f"criu restore hung for {timeout:.0f} s. {locks}")
-        # Go on counting where the job was, clear of the low pids that the next restore needs.
+        # New processes get pids above the job's, since the next restore needs the low ones.
         self._container.set_last_pid(last_pid)
         self.thaw()
-        self._root = int(pid_file.read_text())
+        self._root_pid = int(pid_file.read_text())
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:
         directory = self._stage.image
@@ -100,16 +111,18 @@ class CriuSession:
             drain.watch(fifo, fifo.name)
         end = time.monotonic() + timeout
         try:
-            self._run("dump", f"--tree={self._root}", "--leave-running", *self._network_lock())
+            self._run(
+                "dump", f"--tree={self._root_pid}", "--leave-running", *self._network_lock_options()
+            )
             while not self._is_frozen():
                 if time.monotonic() > end:
                     raise EngineError(f"criu dump hung for {timeout:.0f} s")
                 drain.pump(0.002)
         except BaseException:
-            self._container.kill_helper(self._criu)
+            self._container.kill_helper(self._criu_pid)
             raise
         finally:
-            # The pipes hold the job's own pages, not copies: read them all before it runs on.
+            # The pipes hold the job's own pages, not copies: read them all before a thaw.
             drain.finish()
         try:
             (directory / _LAST_PID).write_text(str(self._container.last_pid()))
@@ -120,26 +133,26 @@ class CriuSession:
 
     def thaw(self) -> None:
         self._frozen.unlink()
-        (self._stage.workspace / "thawed").touch()  # For polls.c.
+        (self._stage.workspace / "thawed").touch()  # polls.c reads the time of this file.
         with suppress(OSError):  # CRIU is dead, and its status says why.
             descriptor = os.open(self._go, os.O_WRONLY | os.O_NONBLOCK)
             os.write(descriptor, b"\n")
             os.close(descriptor)
-        if not wait_until(lambda: self._container.poll(self._criu) is not None, 60):
-            self._container.kill_helper(self._criu)
-        if self._container.poll(self._criu) != 0:
+        if not wait_until(lambda: self._container.poll(self._criu_pid) is not None, 60):
+            self._container.kill_helper(self._criu_pid)
+        if self._container.poll(self._criu_pid) != 0:
             raise self._failure()
 
     def poll(self) -> int | None:
-        if self._broken:
-            raise EngineError(self._broken)
-        if time.monotonic() - self._collected > _COLLECT_EVERY_S:
-            shm.collect_hidden_files(self._container.root / "dev/shm")
-            self._collected = time.monotonic()
+        if self._fatal_error:
+            raise EngineError(self._fatal_error)
+        if time.monotonic() - self._shm_cleaned_at > _CLEAN_SHM_EVERY_S:
+            _remove_hidden_files(self._container.root / "dev/shm")
+            self._shm_cleaned_at = time.monotonic()
         return self._stage.exit_status()
 
-    def _network_lock(self) -> list[str]:
-        """How CRIU holds a group's packets back during a dump.
+    def _network_lock_options(self) -> list[str]:
+        """The option that says how CRIU blocks a group's packets during a dump.
 
         Its default runs iptables, which is rarely on a user's PATH. But a site's build may lack
         nftables, and `criu check` cannot tell without root.
@@ -147,8 +160,8 @@ class CriuSession:
         stage = self._stage
         if not stage.spec.workers or stage.spec.workers.recovery != "group":
             return []
-        is_sites = stage.installation.path != str(installed_criu())
-        if is_sites and shutil.which("iptables", path=stage.env.get("PATH", "")):
+        is_site_build = stage.installation.path != str(installed_criu())
+        if is_site_build and shutil.which("iptables", path=stage.env.get("PATH", "")):
             return []
         return ["--network-lock=nftables"]
 
@@ -160,13 +173,13 @@ class CriuSession:
             action,
             *options,
             *_OPTIONS,
-            *(_CONNECTIONS[workers.recovery] if workers else []),
+            *(_TCP_OPTIONS[workers.recovery] if workers else []),
             *(["--unprivileged"] if os.geteuid() else []),
             "--images-dir=.",  # Short enough for the address of a socket in it.
             f"--work-dir={self._stage.workspace}",
             f"--action-script={self._script}",
         ]
-        self._criu = self._container.spawn(
+        self._criu_pid = self._container.spawn(
             argv,
             env=self._stage.env,
             log=self._log,
@@ -178,21 +191,21 @@ class CriuSession:
     def _is_frozen(self) -> bool:
         if self._frozen.exists():
             return True
-        if self._container.poll(self._criu) is not None:
+        if self._container.poll(self._criu_pid) is not None:
             raise self._failure()
         return False
 
     def _failure(self) -> EngineError:
         details = errors_in(self._log.read_text(errors="replace")) or log_tail(self._log)
-        status = self._container.poll(self._criu)
+        status = self._container.poll(self._criu_pid)
         outcome = "hung" if status is None else describe_status(status)
         if self._action == "dump" and status is not None and status < 0:
-            # It runs its own code inside the job's processes, and had no chance to undo that.
-            self._broken = f"criu dump {outcome}, which may have damaged the job"
+            # CRIU runs its own code inside the job's processes, and had no chance to undo that.
+            self._fatal_error = f"criu dump {outcome}, which may have damaged the job"
         return EngineError(f"criu {self._action} {outcome}: {details}")
 
-    def _locks_in_the_way(self) -> str:
-        """A restore waits for ever on a file that somebody else has locked."""
+    def _describe_blocking_locks(self) -> str:
+        """Name the files that CRIU is waiting to lock. It would wait for them for ever."""
         locks = Path(self._container.root, "proc/locks").read_text().splitlines()
         awaited = {line.split()[6].rpartition(":")[2] for line in locks if "->" in line}
         files = set()
@@ -202,3 +215,38 @@ class CriuSession:
                     if str(link.stat().st_ino) in awaited:
                         files.add(os.readlink(link))
         return f"Another process holds a lock on {', '.join(sorted(files))}." if files else ""
+
+
+def _serve_image(image: ImageReader, criu: socket.socket) -> None:
+    """CRIU names a file, is told whether it exists, and if so passes a pipe to receive it through.
+
+    Each message is a length, followed by a protocol buffer of one field.
+    """
+    while header := criu.recv(_LENGTH.size, socket.MSG_WAITALL):
+        request = criu.recv(_LENGTH.unpack(header)[0], socket.MSG_WAITALL)
+        name = request[2:].decode()  # Past the field's tag and length: names are under 128 bytes.
+        exists = name in image.names
+        reply = bytes([_FIRST_FIELD_AS_NUMBER, exists])
+        criu.sendall(_LENGTH.pack(len(reply)) + reply)
+        if exists:
+            for pipe in socket.recv_fds(criu, 1, 1)[1]:
+                image.send(name, pipe)
+
+
+def _remove_hidden_files(shm: Path) -> None:
+    """Remove the files that shm.c has hidden in the job's /dev/shm, once nothing uses them."""
+    with suppress(OSError):
+        for path in shm.glob(".ckptorch-deleted-*"):
+            # The kernel grants a write lease only if nobody else has the file open or mapped,
+            # and that includes a descriptor on its way through a socket.
+            with suppress(OSError), path.open("rb", buffering=0) as file:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+                os.unlink(path)
+
+
+def errors_in(log: str) -> str:
+    """The first and last errors. The cause usually comes first, and then every process fails."""
+    found = dict.fromkeys(re.findall(r"Error \(\S+\): (.*)", log))
+    errors = [error for error in found if not error.startswith(_HARMLESS_ERRORS)]
+    del errors[4:-4]
+    return " | ".join(errors)

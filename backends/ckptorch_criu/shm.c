@@ -2,7 +2,7 @@
  *
  * Without root, CRIU (4.2) cannot dump a file that is mapped and deleted, which is what the
  * semaphores of multiprocessing and the shared tensors of PyTorch are. So in the job's private
- * /dev/shm, deleting only hides a file under another name. shm.py removes those no longer in use.
+ * /dev/shm, deleting only hides a file under another name. session.py removes it once unused.
  */
 #include "interpose.h"
 

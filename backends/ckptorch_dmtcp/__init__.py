@@ -1,5 +1,61 @@
-"""The `dmtcp` engine: dynamically linked programs, with no need of namespaces or privileges."""
+"""The `dmtcp` engine: saves dynamically linked programs, and needs no namespaces or privileges."""
 
-from ckptorch_dmtcp.engine import DmtcpEngine
+import os
+import pwd
+import shutil
+from collections.abc import Mapping
 
-__all__ = ["DmtcpEngine"]
+from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Trait, Traits
+from ckptorch.sdk.engine_tools import find_installations, gpu_objection
+from ckptorch_dmtcp.session import DmtcpSession
+
+_UNSUPPORTED: dict[Trait, str] = {
+    "go": "is a Go program",
+    "static": "is statically linked",
+    "setuid": "is setuid",
+}
+
+
+class DmtcpEngine:
+    priority = 10
+    images_processes = True
+    is_exact = True
+    advice = (
+        "Put DMTCP 4.2 on PATH: load your site's module in `setup`, or build it as "
+        "https://github.com/dmtcp/dmtcp describes."
+    )
+
+    def installations(self, env: Mapping[str, str]) -> list[Installation]:
+        launcher = shutil.which("dmtcp_launch", path=env.get("PATH", ""))
+        return find_installations([launcher], r"\(DMTCP\) (\S+)", env)
+
+    def can_restore(self, saved_by: str, version: str) -> bool:
+        return saved_by == version
+
+    def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
+        if "gpu" in traits:
+            return gpu_objection(traits["gpu"])
+        if spec.workers and spec.workers.recovery == "group":
+            return Objection("dmtcp cannot save a group of workers as one.", fatal=True)
+        if spec.clonable:
+            return Objection("dmtcp cannot restore a job's clone beside it.", fatal=True)
+        for trait, reason in _UNSUPPORTED.items():
+            if trait in traits:
+                return Objection(f"dmtcp cannot save {traits[trait]}, which {reason}.", fatal=True)
+        if "pytorch" in traits:
+            return Objection(
+                f"{traits['pytorch']} uses PyTorch, whose DataLoader workers break when dmtcp "
+                "restores them: use criu, or num_workers=0.",
+                fatal=False,
+            )
+        try:
+            pwd.getpwuid(os.getuid())
+        except KeyError:
+            return Objection(
+                f"dmtcp makes bash abort for user {os.getuid()}, who has no passwd entry.",
+                fatal=isinstance(spec.command, str),
+            )
+        return None
+
+    def session(self, stage: Stage) -> Session:
+        return DmtcpSession(stage)

@@ -1,4 +1,4 @@
-/* Loaded ahead of DMTCP's own libraries, to steer jobs around its faults (seen in 4.2.0). */
+/* Loaded ahead of DMTCP's own libraries, to work around its bugs (seen in 4.2.0). */
 #include "interpose.h"
 
 #include <errno.h>

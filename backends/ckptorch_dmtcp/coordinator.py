@@ -1,4 +1,4 @@
-"""A DMTCP coordinator for one job and one user."""
+"""Starts a private DMTCP coordinator for one job, and sends it commands."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _GUARD = Path(__file__).with_name("libguard.so")
 _LISTENER_DESCRIPTOR = 821
 
 
-def tool(stage: Stage, name: str) -> Path:
+def dmtcp_program(stage: Stage, name: str) -> Path:
     return Path(os.path.realpath(stage.installation.path)).with_name(f"dmtcp_{name}")
 
 
@@ -23,28 +23,19 @@ class Coordinator:
         self._stage = stage
         # The user's own settings might point at a shared coordinator, or add timed checkpoints.
         self.env = {key: value for key, value in stage.env.items() if not key.startswith("DMTCP_")}
+        workspace = str(stage.workspace)
         guard = str(stage.provide(_GUARD))
         with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # See stream.c.
-            self.address = [
-                "--coord-host",
-                "127.0.0.1",
-                "--coord-port",
-                str(listener.getsockname()[1]),
-            ]
-            options = [
-                "--quiet",
-                "--ckptdir",
-                str(stage.workspace),
-                "--tmpdir",
-                str(stage.workspace),
-            ]
+            port = ["--coord-port", str(listener.getsockname()[1])]
+            self.address = ["--coord-host", "127.0.0.1", *port]
+            options = [*port, "--quiet", "--ckptdir", workspace, "--tmpdir", workspace]
             self._pid = stage.container.spawn(
-                [tool(stage, "coordinator"), *self.address[2:], *options],
+                [dmtcp_program(stage, "coordinator"), *options],
                 # It makes a folder in TMPDIR before it reads its options.
-                env={**self.env, "LD_PRELOAD": guard, "TMPDIR": str(stage.workspace)},
-                log=Path(os.devnull),  # It would grow by a line at every fork.
-                cwd=str(stage.workspace),
+                env={**self.env, "LD_PRELOAD": guard, "TMPDIR": workspace},
+                log=Path(os.devnull),  # A log would grow by a line at every fork.
+                cwd=workspace,
                 helper=True,
                 descriptors={_LISTENER_DESCRIPTOR: listener.fileno()},
             )
@@ -58,14 +49,14 @@ class Coordinator:
         return self._command("--checkpoint").returncode == 0
 
     def running_processes(self) -> int:
-        """How many it knows, or 0 while they are being saved or restored."""
+        """How many processes are connected, or 0 while they are being saved or restored."""
         reply = self._command("--status").stdout.decode(errors="replace")
         count = re.search(r"NUM_PEERS=(\d+)", reply)
         return int(count[1]) if count and "RUNNING=yes" in reply else 0
 
     def _command(self, option: str) -> "subprocess.CompletedProcess[bytes]":
         self.check()
-        argv = [str(tool(self._stage, "command")), *self.address, option]
+        argv = [str(dmtcp_program(self._stage, "command")), *self.address, option]
         try:
             # In its own session, so that Ctrl-C does not reach it.
             return subprocess.run(

@@ -1,6 +1,6 @@
 /* Preloaded into DMTCP's coordinator, which obeys anybody who connects (4.2.0).
  *
- * This turns other local users away. Unlike a private network namespace, it leaves the job its
+ * This refuses connections from other local users. Unlike a private network namespace, it leaves the job its
  * network, and works where namespaces are switched off.
  */
 #include "interpose.h"
@@ -53,5 +53,5 @@ int accept(int listener, __SOCKADDR_ARG address, socklen_t *size) {
     return -1;
 }
 
-/* It would die of writing to a process that has just been killed. */
-__attribute__((constructor)) static void outlive_peers(void) { signal(SIGPIPE, SIG_IGN); }
+/* The coordinator would die of SIGPIPE when it writes to a process that has just been killed. */
+__attribute__((constructor)) static void ignore_sigpipe(void) { signal(SIGPIPE, SIG_IGN); }

@@ -1,5 +1,6 @@
 /* Stands in for `gzip -d`: reads an image's name from its stub, and passes that and its own output
- * pipe to the supervisor. See feeder.py. Not Python, which might not start in the job's environment.
+ * pipe to the supervisor. See `_serve_image` in session.py. It is written in C because Python might
+ * not start in the job's environment.
  */
 #include <stdio.h>
 #include <string.h>

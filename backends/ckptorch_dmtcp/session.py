@@ -1,8 +1,12 @@
-"""Drives DMTCP's launch, checkpoint and restart inside a job's container."""
+"""Runs DMTCP's launch, checkpoint and restart inside a job's container."""
 
 import os
+import shutil
+import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -16,10 +20,8 @@ from ckptorch.sdk import (
     log_tail,
     wait_until,
 )
-from ckptorch.sdk.engine_tools import SEMAPHORES_LIBRARY, FifoDrain
-from ckptorch_dmtcp.coordinator import Coordinator, tool
-from ckptorch_dmtcp.feeder import feeding
-from ckptorch_dmtcp.turnstile import Turnstile
+from ckptorch.sdk.engine_tools import SEMAPHORES_LIBRARY, FifoDrain, unix_server
+from ckptorch_dmtcp.coordinator import Coordinator, dmtcp_program
 
 _PLUGINS = [
     Path(__file__).with_name(f"lib{name}.so")
@@ -27,8 +29,9 @@ _PLUGINS = [
 ]
 _STREAM = Path(__file__).with_name("libstream.so")
 
-_LONGEST_SETTLING_S = 10.0
+_SETTLE_TIMEOUT_S = 10.0
 _COUNT_EVERY_S = 1.0
+_CLEAN_MARKS_EVERY_S = 1.0
 _KILLED = "one of the job's processes was killed during a checkpoint"
 _SETTINGS = {
     "DMTCP_GZIP": "0",
@@ -36,6 +39,11 @@ _SETTINGS = {
     # Otherwise DMTCP's own failures exit with 99, which would pass for the command's status.
     "DMTCP_ABORT_ON_FAILURE": "1",
 }
+
+_GZIP = Path(__file__).with_name("gzip")
+_GZIP_SOCKET = "images.sock"  # As in gzip.c.
+_GZIP_MAGIC = b"\x1f"
+_STUB_BYTES = 1 << 16  # DMTCP first reads a header's worth.
 
 
 class DmtcpSession:
@@ -48,33 +56,38 @@ class DmtcpSession:
             *("--ckptdir", str(stage.image)),
             *("--tmpdir", str(stage.workspace)),
         ]
-        self._turnstile = Turnstile(stage)
-        self._broken: str | None = None
-        self._saving = 0
-        """How many processes the latest checkpoint began with."""
+        self._fork_lock = _ForkLock(stage)
+        self._fatal_error: str | None = None
+        self._processes_at_checkpoint = 0
 
     def start(self) -> None:
         stage = self._stage
         unset = [f"--unset={key}" for key in stage.env.keys() - self._coordinator.env.keys()]
         plugin = ["--with-plugin", ":".join(str(stage.provide(each)) for each in _PLUGINS)]
         stage.launch(
-            prefix=["/usr/bin/env", *unset, tool(stage, "launch"), *self._options, *plugin],
+            prefix=[
+                "/usr/bin/env",
+                *unset,
+                dmtcp_program(stage, "launch"),
+                *self._options,
+                *plugin,
+            ],
             preload=[stage.provide(SEMAPHORES_LIBRARY), stage.provide(_STREAM)],
             env=_SETTINGS,
         )
 
     def restore(self, image: ImageReader, timeout: float) -> None:
-        self._turnstile.close()
-        with feeding(image, self._stage.image) as stubs:
+        self._fork_lock.acquire()
+        with _serve_image(image, self._stage.image) as stubs:
             self._restart(stubs, image, timeout)
-        self._turnstile.open()
+        self._fork_lock.release()
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:
         end = time.monotonic() + timeout
-        self._turnstile.close()
+        self._fork_lock.acquire()
         try:
-            self._request_checkpoint(min(timeout, _LONGEST_SETTLING_S))
-            saved = self._drain_images(image, end)
+            self._request_checkpoint(min(timeout, _SETTLE_TIMEOUT_S))
+            saved = self._store_images(image, end)
             if missed := len(self._stage.container.processes()) - saved:
                 raise EngineError(f"dmtcp left out {missed} of the job's processes")
             image.add_directory(self._stage.image)
@@ -86,19 +99,19 @@ class DmtcpSession:
         frozen = list(self._stage.image.glob("*.dmtcp"))
         for fifo in frozen:
             fifo.unlink()
-        # Until it has heard from every process, the coordinator turns a fork away, fatally.
-        hangs = frozen and not wait_until(self._coordinator.running_processes, _LONGEST_SETTLING_S)
-        # From one that was killed it never hears, and the others stay frozen for ever.
-        if hangs and self._living_processes() < self._saving:
-            self._broken = self._broken or _KILLED
-        self._turnstile.open()
+        # A process that forks before all have reported back to the coordinator would be killed.
+        hangs = frozen and not wait_until(self._coordinator.running_processes, _SETTLE_TIMEOUT_S)
+        # A process that was killed never reports back, and the others then stay frozen for ever.
+        if hangs and self._count_live_processes() < self._processes_at_checkpoint:
+            self._fatal_error = self._fatal_error or _KILLED
+        self._fork_lock.release()
 
     def poll(self) -> int | None:
         self._coordinator.check()
-        self._turnstile.sweep_now_and_then()
+        self._fork_lock.remove_old_marks()
         status = self._stage.exit_status()
-        if self._broken and (status is None or not 0 <= status <= 128):
-            raise EngineError(self._broken)
+        if self._fatal_error and (status is None or not 0 <= status <= 128):
+            raise EngineError(self._fatal_error)
         return status
 
     def _restart(self, stubs: list[Path], image: ImageReader, timeout: float) -> None:
@@ -107,7 +120,7 @@ class DmtcpSession:
         as_root = ["--no-strict-checking"] if os.geteuid() == 0 else []
         env = self._coordinator.env | _SETTINGS
         pid = stage.container.spawn(
-            [tool(stage, "restart"), *self._options, *as_root, *stubs],
+            [dmtcp_program(stage, "restart"), *self._options, *as_root, *stubs],
             env=env | {"PATH": f".:{env.get('PATH', os.defpath)}"},
             log=log,
             cwd=str(stage.image),
@@ -131,15 +144,15 @@ class DmtcpSession:
             raise EngineError(f"dmtcp_restart hung for {timeout:.0f} s: {log_tail(log, 8)}")
 
     def _request_checkpoint(self, timeout: float) -> None:
-        """Only once every process is known to DMTCP, which cannot call a checkpoint off."""
+        """First wait until DMTCP knows every process, because it cannot cancel a checkpoint."""
 
         def is_requested() -> bool:
-            self._check_job()
-            if not self._turnstile.is_clear():
+            self._check_still_running()
+            if not self._fork_lock.is_idle():
                 return False
             known = self._coordinator.running_processes()
-            if known == self._living_processes() and self._coordinator.request_checkpoint():
-                self._saving = known
+            if known == self._count_live_processes() and self._coordinator.request_checkpoint():
+                self._processes_at_checkpoint = known
                 return True
             return False
 
@@ -149,17 +162,17 @@ class DmtcpSession:
                 "setuid, or a Go program: use criu."
             )
 
-    def _drain_images(self, image: ImageWriter, end: float) -> int:
-        """See stream.c: each process writes into a FIFO, and renames it once all have written."""
+    def _store_images(self, image: ImageWriter, end: float) -> int:
+        """Store the image that each process writes into a FIFO (see stream.c), and count them."""
         drain, seen, counted = FifoDrain(image), set[str](), time.monotonic()
         try:
             while not seen or not all((self._stage.image / name).exists() for name in seen):
-                self._check_job()
+                self._check_still_running()
                 if time.monotonic() > end:
                     raise EngineError("dmtcp hung, as it does if a program uses SIGUSR2")
                 if time.monotonic() - counted > _COUNT_EVERY_S:
                     counted = time.monotonic()
-                    if self._living_processes() < len(seen):
+                    if self._count_live_processes() < len(seen):
                         raise EngineError(_KILLED)
                 for fifo in self._stage.image.glob("*.dmtcp.temp"):
                     if fifo.stem not in seen:
@@ -167,19 +180,91 @@ class DmtcpSession:
                         drain.watch(fifo, fifo.stem)
                 drain.pump(0.002)
         except EngineError as error:
-            self._broken = f"a checkpoint was its undoing: {error}"
+            self._fatal_error = f"it cannot continue after a failed checkpoint: {error}"
             raise
         drain.finish()
         return len(seen)
 
-    def _check_job(self) -> None:
+    def _check_still_running(self) -> None:
         self._coordinator.check()
         if self._stage.exit_status() is not None or not self._stage.is_running():
             raise EngineError("the job ended during the checkpoint")
 
-    def _living_processes(self) -> int:
+    def _count_live_processes(self) -> int:
         living = 0
         for process in self._stage.container.processes():
             with suppress(psutil.Error):
                 living += process.status() != psutil.STATUS_ZOMBIE
         return living
+
+
+class _ForkLock:
+    """Stops the job from starting a fork, exec or exit, which a checkpoint must not overlap.
+
+    turnstile.c is the job's side of this lock, and describes the files.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self._directory = stage.workspace / "turnstile"
+        self._closed = self._directory / "closed"
+        self._proc = stage.container.root / "proc"
+        self._cleaned_at = time.monotonic()
+        self._directory.mkdir()
+
+    def acquire(self) -> None:
+        self._closed.touch()
+
+    def release(self) -> None:
+        self._closed.unlink(missing_ok=True)
+
+    def is_idle(self) -> bool:
+        """Whether no fork, exec or exit is under way. Removes the marks of ended processes."""
+        idle = True
+        for name in set(os.listdir(self._directory)) - {self._closed.name}:
+            if _has_ended(self._proc / name.partition(".")[0]):
+                (self._directory / name).unlink(missing_ok=True)
+            else:
+                idle = False
+        return idle
+
+    def remove_old_marks(self) -> None:
+        if time.monotonic() - self._cleaned_at > _CLEAN_MARKS_EVERY_S:
+            self.is_idle()
+            self._cleaned_at = time.monotonic()
+
+
+def _has_ended(process: Path) -> bool:
+    try:
+        status = (process / "status").read_bytes()
+    except OSError:
+        return True
+    return b"\nState:\tZ" in status and b"\nThreads:\t1\n" in status
+
+
+@contextmanager
+def _serve_image(image: ImageReader, directory: Path) -> Iterator[list[Path]]:
+    """Yield stub files for `dmtcp_restart`, to be run in `directory` with `.` first on PATH.
+
+    It cannot read a FIFO, but it reads a pipe from `gzip -d` if a file looks compressed. So the
+    stubs look compressed, and our `gzip` passes its output pipe to this process, which fills it.
+    """
+    stubs = []
+    for name in sorted(image.names):
+        path = directory / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".dmtcp"):
+            path.write_bytes((_GZIP_MAGIC + os.fsencode(name) + b"\n").ljust(_STUB_BYTES))
+            stubs.append(path)
+        else:
+            with path.open("wb") as file:  # A deleted file that the job had open.
+                file.writelines(image.stream(name))
+    shutil.copyfile(_GZIP, directory / _GZIP.name)
+    (directory / _GZIP.name).chmod(0o700)
+    with unix_server(directory / _GZIP_SOCKET, partial(_fill_pipe, image)):
+        yield stubs
+
+
+def _fill_pipe(image: ImageReader, gzip: socket.socket) -> None:
+    name, pipes, *_ = socket.recv_fds(gzip, 4096, 1)
+    for pipe in pipes:
+        image.send(os.fsdecode(name), pipe)

@@ -1,4 +1,4 @@
-/* Loaded behind DMTCP's own libraries, where it sees the calls that write a checkpoint.
+/* Loaded after DMTCP's own libraries, where it sees the calls that write a checkpoint.
  *
  * Each process writes ckpt_*.dmtcp.temp, waits for all the others, renames its image and runs on.
  * Here the image becomes a FIFO that the supervisor drains into the store, so a full disk cannot
@@ -40,8 +40,8 @@ int open(const char *path, int flags, ...) {
     return image = NEXT(open)(path, flags, MODE_AFTER(flags));
 }
 
-/* Lends pages to the FIFO, which saves a copy. The last of them are copied after all: that pushes
- * the lent ones out, so the caller is free to change its memory once it has written everything. */
+/* vmsplice lends pages to the FIFO instead of copying them. The last pipeful is copied as usual,
+ * which pushes the lent pages out, so the caller may change its memory once it has written it all. */
 ssize_t write(int descriptor, const void *data, size_t size) {
     if (size > 2 * WIDEST_PIPE && descriptor == image) {
         struct iovec pages = {(void *)data, size - WIDEST_PIPE};

@@ -1,8 +1,10 @@
-/* A checkpoint that meets a fork, an exec or an exit kills the process or the coordinator about one
- * time in fifteen (DMTCP 4.2.0). So processes leave a mark while they are in one of those, and begin
- * none while the file `closed` exists. turnstile.py closes it, and waits for the marks to go.
+/* A checkpoint that overlaps a fork, an exec or an exit kills the process or the coordinator about
+ * one time in fifteen (DMTCP 4.2.0). So a process creates a mark for as long as it is in one of those
+ * calls, and begins none while the file `closed` exists. Before a checkpoint, `_ForkLock` in
+ * session.py creates that file and waits until no mark is left.
  *
- * A mark is a symbolic link named PID, or PID.SERIAL for a fork. That of an exit outlives its process.
+ * A mark is a symbolic link named PID, or PID.SERIAL for a fork. A process that exits cannot remove
+ * its own mark, so session.py does.
  */
 #include "interpose.h"
 #include <errno.h>
@@ -22,13 +24,13 @@ static void name_mark(path mark, const char *suffix) {
     snprintf(mark, sizeof(path), "%sengine/turnstile/%d%s", scratch(), pid, suffix);
 }
 
-static void leave(const path mark) {
+static void remove_mark(const path mark) {
     int saved_errno = errno;
     syscall(SYS_unlinkat, AT_FDCWD, mark, 0);
     errno = saved_errno;
 }
 
-static void enter(path mark, const char *suffix) {
+static void wait_and_mark(path mark, const char *suffix) {
     path closed;
     snprintf(closed, sizeof closed, "%sengine/turnstile/closed", scratch());
     for (;;) {
@@ -36,23 +38,23 @@ static void enter(path mark, const char *suffix) {
         syscall(SYS_symlinkat, ".", AT_FDCWD, mark);
         if (syscall(SYS_faccessat, AT_FDCWD, closed, F_OK) != 0)
             return;
-        leave(mark);
+        remove_mark(mark);
         while (syscall(SYS_faccessat, AT_FDCWD, closed, F_OK) == 0)
             nanosleep(&(struct timespec){0, 2000000}, NULL);
     }
 }
 
-/* Ends an exec, and clears what an earlier process with this pid left. */
-__attribute__((constructor)) static void arrive(void) {
+/* Removes the mark of the exec that started this program, or of an earlier process with its pid. */
+__attribute__((constructor)) static void on_start(void) {
     path mark;
     name_mark(mark, "");
-    leave(mark);
+    remove_mark(mark);
 }
 
 /* Runs before DMTCP's own destructor. */
-__attribute__((destructor)) static void depart(void) {
+__attribute__((destructor)) static void before_exit(void) {
     path mark;
-    enter(mark, "");
+    wait_and_mark(mark, "");
 }
 
 pid_t fork(void) {
@@ -60,26 +62,26 @@ pid_t fork(void) {
     char suffix[16];
     path mark;
     sprintf(suffix, ".%u", __atomic_fetch_add(&forks, 1, __ATOMIC_RELAXED));
-    enter(mark, suffix);
+    wait_and_mark(mark, suffix);
     pid_t child = NEXT(fork)();
     if (child == 0)
-        arrive();
+        on_start();
     if (child <= 0)
-        leave(mark);
+        remove_mark(mark);
     return child;
 }
 
 /* Every exec comes through here. */
 int dmtcp_execvpe(const char *file, char *const argv[], char *const env[]) {
     path mark;
-    enter(mark, "");
+    wait_and_mark(mark, "");
     int result = NEXT(dmtcp_execvpe)(file, argv, env);
-    leave(mark);
+    remove_mark(mark);
     return result;
 }
 
 void _exit(int status) {
-    depart();
+    before_exit();
     NEXT(_exit)(status);
     __builtin_unreachable();
 }

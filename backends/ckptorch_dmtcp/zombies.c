@@ -1,6 +1,6 @@
 /* DMTCP (4.2.0) does not save a child that has ended and not yet been waited for: after a restart
  * its parent gets ECHILD, and the exit status is lost. So stream.c reaps such children before each
- * image is written, and the functions here hand them out from memory.
+ * image is written, and the functions here report them from memory.
  */
 #include "interpose.h"
 
@@ -88,7 +88,7 @@ pid_t wait(int *status) { return wait4(-1, status, 0, NULL); }
 pid_t waitpid(pid_t pid, int *status, int options) { return wait4(pid, status, options, NULL); }
 pid_t wait3(int *status, int options, struct rusage *use) { return wait4(-1, status, options, use); }
 
-/* Ends never go through DMTCP's waitid, which forgets the child's pid even with WNOWAIT. */
+/* Reports a child's exit without DMTCP's waitid, which forgets the child's pid even with WNOWAIT. */
 static bool report_end(pid_t wanted, siginfo_t *info, int options) {
     struct zombie zombie;
     if (!find(wanted, false, &zombie))

@@ -15,8 +15,8 @@ from ckptorch.sdk.engine_tools import files_being_written
 _TRUNCATION = re.compile(r"(?:(?<![>-])>|\btee\s)\s*(?![\s>&(-]|/dev/)[^\s;|&)]+")
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|(?<!\S)#.*""")
 
-Listing = dict[str, tuple[int, int, int]]
-"""The state's files, each with what shows a change to it."""
+StateListing = dict[str, tuple[int, int, int]]
+"""The inode, size and change time of each file in the state directory."""
 
 
 class Program:
@@ -26,7 +26,7 @@ class Program:
         self._stderr = stage.state_dir.with_name("stderr")
         self._stderr_at_launch = 0
         self.resumed = False
-        self.loaded: Listing = {}
+        self.state_at_launch: StateListing = {}
         """The state that the running command was started with."""
 
     @property
@@ -36,7 +36,7 @@ class Program:
     def launch(self, *, resume: bool) -> None:
         stage = self._stage
         stage.state_dir.mkdir(mode=0o700, exist_ok=True)
-        self.resumed, self.loaded = resume, self.state()
+        self.resumed, self.state_at_launch = resume, self.state()
         self._stderr_at_launch = self._stderr_size()
         command = stage.spec.signal.resume if resume else None
         if not resume:
@@ -51,12 +51,12 @@ class Program:
             raise EngineError("its processes vanished without an exit status")
         return status
 
-    def complaint(self) -> str | None:
+    def last_error(self) -> str | None:
         """The last line of stderr, if the running command wrote it."""
         is_new = self._stderr_size() > self._stderr_at_launch
         return log_tail(self._stderr, 1) if is_new else None
 
-    def state(self) -> Listing:
+    def state(self) -> StateListing:
         listing = {}
         for directory, _, names in os.walk(self._stage.state_dir):
             for path in (os.path.join(directory, name) for name in names):
@@ -69,8 +69,8 @@ class Program:
         """The state's files that these have open or mapped for writing."""
         return files_being_written((each.pid for each in processes), self._stage.state_dir)
 
-    def patience_s(self, usual_s: float) -> float:
-        """A margin in the job file says how long the program may need to save."""
+    def save_timeout_s(self, usual_s: float) -> float:
+        """The usual time, or checkpoint.margin if that is longer."""
         margin_s = self._stage.spec.checkpoint.margin_s
         return usual_s if margin_s == "auto" else max(usual_s, margin_s)
 

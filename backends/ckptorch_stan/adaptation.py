@@ -1,4 +1,4 @@
-"""The arithmetic of Stan's warm-up: its windows, its metric and its step size. Pure."""
+"""The arithmetic of Stan's warm-up: its windows, its metric and its step size."""
 
 import math
 from collections.abc import Sequence

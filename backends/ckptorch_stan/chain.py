@@ -1,4 +1,4 @@
-"""Where a chain stands, and what CmdStan is to do next for it. Pure."""
+"""A chain's state, and the CmdStan arguments for its next segment. It does no I/O."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -21,7 +21,7 @@ _KEEP_METRIC = {"init_buffer": "0", "window": "0", "term_buffer": "0"}
 
 
 class Chain(Struct):
-    """All that is needed to go on. It is stored in checkpoints."""
+    """All that is needed to continue a chain. Checkpoints store it under these field names."""
 
     id: int
     segments: int = 0
@@ -34,13 +34,13 @@ class Chain(Struct):
     position: list[float] = []
     dimension: int = 0
     stepsize: float | None = None
-    """None while it is the command's own, like the metric."""
+    """None while the command's own value applies. The same holds for the metrics."""
     diagonal_metric: list[float] | None = None
     dense_metric: list[list[float]] | None = None
     moments: Moments | None = None
-    """Of the window that is under way."""
+    """The running variance of the current warm-up window."""
     search: DualAveraging | None = None
-    """For the final step size, if a segment began after the last window."""
+    """The search for the final step size, if a segment began after the last window."""
     written: dict[str, int] = {}
     """The length of each output file, by the argument that names it."""
     warmup_s: float = 0.0
@@ -52,7 +52,7 @@ class Chain(Struct):
 
 
 class Progress:
-    """Moves a chain on, segment by segment. A segment is one CmdStan process, in one phase."""
+    """Advances a chain. Each segment is one CmdStan process, for either warm-up or sampling."""
 
     def __init__(self, command: Command, chain: Chain) -> None:
         self.chain = chain
@@ -73,7 +73,7 @@ class Progress:
     def resume_point(self) -> Chain:
         """The end of the last window, if one was finished since the restore; else the last row.
 
-        So a window that is longer than an allocation is cut, and never begun a third time.
+        So a window is run again from its start at most once, even if it outlasts an allocation.
         """
         now = self.chain
         if not self._window_end:

@@ -1,4 +1,4 @@
-"""One CmdStan process, which writes its CSVs into pipes and at full precision."""
+"""A segment is one CmdStan process. It writes its CSVs into pipes, at full precision."""
 
 import json
 import os
@@ -9,18 +9,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ckptorch_stan import inits
 from ckptorch_stan.arguments import Command, Settings
 from ckptorch_stan.chain import Chain
-from ckptorch_stan.stan_csv import Reader
+from ckptorch_stan.stan_csv import Reader, init_values
 
-# With these, a double reads back exactly, so that a simplex still sums to 1.
+# With this many digits a double reads back exactly, so that a simplex still sums to 1.
 _ALL_DIGITS = "17"
 _PIPE_BYTES = 1 << 20
 
 
 class Segment:
-    """`readers` has one for `file`, and one for `diagnostic_file` if that is needed."""
+    """`readers` has a reader for `file`, and one for `diagnostic_file` if that is needed."""
 
     def __init__(
         self, command: Command, chain: Chain, settings: Settings, threads: int, workspace: Path
@@ -46,7 +45,7 @@ class Segment:
         )
 
     def read(self) -> int | None:
-        """Take in what has come. Returns CmdStan's status once that was all."""
+        """Read what is in the pipes. Returns CmdStan's exit status once it has ended."""
         status = self._process.poll()
         for pipe, reader in self.pipes.items():
             with suppress(BlockingIOError):
@@ -54,7 +53,7 @@ class Segment:
         return status
 
     def iterations(self) -> Iterator[dict[str, list[float]]]:
-        """Removes and yields the rows of those that have come through every pipe."""
+        """Remove and yield the rows of each iteration that has arrived through every pipe."""
         readers = self.readers.values()
         count = min(len(reader.rows) for reader in readers)
         for rows in zip(*(reader.rows for reader in readers), strict=False):
@@ -73,7 +72,7 @@ class Segment:
         own = ("init", "metric_file")
         paths = {name: command.input_path(name, chain.id) for name in own if name in command.given}
         if chain.position:
-            paths["init"] = self._write("init.json", inits.variables(chain.columns, chain.position))
+            paths["init"] = self._write("init.json", init_values(chain.columns, chain.position))
         if chain.inverse_metric:
             paths["metric_file"] = self._write("metric.json", {"inv_metric": chain.inverse_metric})
         return paths

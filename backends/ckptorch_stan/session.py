@@ -1,4 +1,4 @@
-"""Starts the driver, and asks it where the chains stand."""
+"""Starts the driver, and asks it for the state of the chains at each checkpoint."""
 
 import os
 import shlex
@@ -17,8 +17,7 @@ from ckptorch.sdk import (
     format_duration,
     wait_until,
 )
-from ckptorch_stan.fit import Fit
-from ckptorch_stan.workspace import Workspace
+from ckptorch_stan.driver import Fit, Workspace
 
 _IMAGE = "fit.json"
 _ASSUMED_WALLTIME_S = 24 * 3600
@@ -42,41 +41,41 @@ class StanSession:
             self._stage.launch(command=[*self._driver, *command])
 
     def restore(self, image: ImageReader, timeout: float) -> None:
-        self._workspace.origin.write_bytes(b"".join(image.stream(_IMAGE)))
-        Fit.load(self._workspace.origin)  # A later format is refused here, and not by the driver.
+        self._workspace.restored_fit.write_bytes(b"".join(image.stream(_IMAGE)))
+        Fit.load(self._workspace.restored_fit)  # Refuse a later format before the driver starts.
         self._stage.launch(command=self._driver)
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:
-        answer = self._workspace.hold()
+        reply = self._workspace.request_pause()
         try:
-            wait_until(lambda: answer.exists() or not self._stage.is_running(), timeout)
-            if not answer.exists():
+            wait_until(lambda: reply.exists() or not self._stage.is_running(), timeout)
+            if not reply.exists():
                 raise EngineError("the process that runs CmdStan did not report its state")
-            self._check_progress(Fit.load(answer))
+            self._check_progress(Fit.load(reply))
             self._signal_all(signal.SIGSTOP)
-            (self._stage.image / _IMAGE).write_bytes(answer.read_bytes())
+            (self._stage.image / _IMAGE).write_bytes(reply.read_bytes())
             image.add_directory(self._stage.image)
         except BaseException:
             self.thaw()
             raise
 
     def thaw(self) -> None:
-        self._workspace.release()
+        self._workspace.end_pause()
         self._signal_all(signal.SIGCONT)
 
     def poll(self) -> int | None:
         status = self._stage.exit_status()
-        if status and self._workspace.refusal.exists():
-            raise InputError(os.fsdecode(self._workspace.refusal.read_bytes()))
+        if status and self._workspace.error.exists():
+            raise InputError(os.fsdecode(self._workspace.error.read_bytes()))
         return status
 
     def _check_progress(self, fit: Fit) -> None:
-        """Checkpoints that hold nothing new would requeue the job for ever."""
-        if fit.idle_s > (self._stage.spec.walltime_s or _ASSUMED_WALLTIME_S):
+        """Checkpoints that hold no new draws would requeue the job for ever."""
+        walltime_s = self._stage.spec.walltime_s or _ASSUMED_WALLTIME_S
+        if fit.idle_s > walltime_s:
             raise EngineError(
                 "CmdStan writes no draw within an allocation. Give the job more than "
-                f"{format_duration(self._stage.spec.walltime_s or _ASSUMED_WALLTIME_S)} of "
-                "walltime, lower `thin`, or use `engine: auto`."
+                f"{format_duration(walltime_s)} of walltime, lower `thin`, or use `engine: auto`."
             )
 
     def _signal_all(self, number: signal.Signals) -> None:

@@ -1,4 +1,4 @@
-"""CmdStan's output formats, and how to make a segment's pass for those of the whole command."""
+"""Reads CmdStan's CSV output, and writes it as one uninterrupted command would have."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -11,25 +11,29 @@ _SETTING = re.compile(r"(# +)(\w+) = ")
 _ADAPTED = "# Adaptation terminated"
 _ELAPSED = "#  Elapsed Time: "
 
+# `a.2:1.3.real` is the real part of a[2].1[3]: a dot is an index, and a colon a slot of a tuple.
+_INDEX = re.compile(r"([.:])(\w+)")
+_COMPLEX_PARTS = {"real": "1", "imag": "2"}
+
 
 class Reader:
-    """Takes a CSV in pieces of any size. A line counts only once its newline has come."""
+    """Parses a CSV that arrives in pieces of any size. A line counts only once it is complete."""
 
     def __init__(self) -> None:
         self.header: list[str] = []
         self.columns: list[str] = []
         self.rows: list[list[float]] = []
-        """Those that the caller has not yet removed."""
+        """The rows that the caller has not yet removed."""
         self.adaptation: list[str] = []
         """The comments that state the step size and the metric."""
         self._in_adaptation = False
-        self._torn = bytearray()
+        self._partial_line = bytearray()
 
     def feed(self, data: bytes) -> None:
-        self._torn += data
+        self._partial_line += data
         if b"\n" not in data:
             return
-        whole, _, self._torn = self._torn.rpartition(b"\n")
+        whole, _, self._partial_line = self._partial_line.rpartition(b"\n")
         for line in whole.decode(errors="surrogateescape").split("\n"):
             if line.startswith("#"):
                 self._add_comment(line)
@@ -70,10 +74,10 @@ def format_row(row: Sequence[float], sig_figs: int) -> str:
     return ",".join([f"%.{6 if sig_figs < 0 else sig_figs}g"] * len(row)) % tuple(row)
 
 
-def restated_header(
+def header_as_given(
     lines: Sequence[str], command: Command, changed: Collection[str]
 ) -> Iterator[str]:
-    """With the command's own values for the arguments that a segment `changed`."""
+    """The header, with the user's own values for the arguments that a segment `changed`."""
     previous = ""
     for line in lines:
         match = _SETTING.match(line)
@@ -85,14 +89,14 @@ def restated_header(
         previous = line
 
 
-def restated_config(
+def config_as_given(
     config: dict[str, Any], command: Command, changed: Collection[str]
 ) -> dict[str, Any]:
     """The same for the JSON of `save_cmdstan_config`."""
 
     def restate(name: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return value if name == "data" else restated_config(value, command, changed)
+            return value if name == "data" else config_as_given(value, command, changed)
         if name not in changed:
             return value
         if isinstance(value, bool):
@@ -111,3 +115,28 @@ def timing(warmup_s: float, sampling_s: float) -> list[str]:
         f"{indent}{warmup_s + sampling_s:.3f} seconds (Total)",
         "# ",
     ]
+
+
+def init_values(columns: Sequence[str], values: Sequence[float]) -> dict[str, Any]:
+    """Turn a row into an init file. CmdStan ignores the variables that are not parameters."""
+    tree: dict[str | int, Any] = {}
+    for column, value in zip(columns, values, strict=True):
+        name = re.split("[.:]", column)[0]
+        if name.endswith("__"):
+            continue
+        path: list[str | int] = [name]
+        for mark, step in _INDEX.findall(column):
+            path.append(int(_COMPLEX_PARTS.get(step, step)) if mark == "." else step)
+        node = tree
+        for key in path[:-1]:
+            node = node.setdefault(key, {})
+        node[path[-1]] = value
+    return {str(name): _with_lists(node) for name, node in tree.items()}
+
+
+def _with_lists(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if 1 in node:
+        return [_with_lists(node[index]) for index in sorted(node)]
+    return {slot: _with_lists(child) for slot, child in node.items()}

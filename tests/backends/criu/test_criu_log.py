@@ -1,4 +1,4 @@
-from ckptorch_criu.log import errors_in
+from ckptorch_criu.session import errors_in
 
 
 def test_the_cause_is_not_buried_by_start_up_noise_or_by_what_follows_from_it():

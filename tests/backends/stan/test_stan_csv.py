@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from ckptorch_stan import inits
-from ckptorch_stan.stan_csv import Reader, format_row
+from ckptorch_stan.stan_csv import Reader, format_row, init_values
 from support.stan_fits import StanCsv, run_plainly
 
 CSV = b"""\
@@ -51,7 +50,7 @@ def test_the_timing_is_no_part_of_the_adaptation(text):
 
 def test_columns_become_variables():
     columns = "lp__ s m.1.1 m.2.1 m.1.2 m.2.2 z.1.real z.1.imag t.1:1 t.1:2.1 t.1:2.2"
-    assert inits.variables(columns.split(), range(11)) == {
+    assert init_values(columns.split(), range(11)) == {
         "s": 1,
         "m": [[2, 4], [3, 5]],
         "z": [[6, 7]],
@@ -68,7 +67,7 @@ def read(stan_command, directory, arguments):
 
 def test_cmdstan_starts_from_the_very_draw(stan_command, tmp_path):
     fit = read(stan_command, tmp_path, "num_warmup=20 num_samples=1 output sig_figs=17")
-    (tmp_path / "init.json").write_text(json.dumps(inits.variables(fit.columns, fit.rows[0])))
+    (tmp_path / "init.json").write_text(json.dumps(init_values(fit.columns, fit.rows[0])))
     fixed = "algorithm=fixed_param num_samples=1 init=init.json output sig_figs=17"
     start = read(stan_command, tmp_path, fixed)
     assert start.rows[0][2:-1] == pytest.approx(fit.rows[0][7:-1], rel=1e-12)
