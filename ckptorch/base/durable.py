@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from ckptorch.base import durable
 from ckptorch.errors import DamagedError, FormatError
 
 T = TypeVar("T")
@@ -67,14 +66,14 @@ def _parse(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data)  # Faster, which `status` of many jobs needs.
     except msgspec.DecodeError:
-        return json.loads(data)  # It alone reads NaN, and names that are not valid UTF-8.
+        return json.loads(data)  # Only this reads NaN, and names that are not valid UTF-8.
 
 
 R = TypeVar("R", bound=msgspec.Struct)
 
 
 class RecordLog(Generic[R]):
-    """Each line is a CRC-32 in hex, a space and JSON. One process at a time may append."""
+    """A log that one process at a time appends to. A line is a CRC-32 in hex, a space and JSON."""
 
     def __init__(self, path: Path, kind: type[R] | Any, version: int, offset: int = 0) -> None:
         self.path = path
@@ -95,22 +94,22 @@ class RecordLog(Generic[R]):
             checksum, _, body = line.partition(b" ")
             if checksum == b"%08x" % zlib.crc32(body):
                 with suppress(DamagedError):  # A kind of record that this version does not know.
-                    records.append(durable.decode(body, self._kind, self._version, self.path))
+                    records.append(decode(body, self._kind, self._version, self.path))
         self.offset += sum(map(len, lines)) + len(lines)
         return records
 
     def append(self, *records: R, twice: bool = False) -> None:
-        """`twice` is for records that may be read twice, and must outlive a damaged line."""
-        bodies = [durable.encode(record, self._version) for record in records]
+        """`twice` writes a second copy, for records that must survive a damaged line."""
+        bodies = [encode(record, self._version) for record in records]
         lines = b"".join(b"%08x %s\n" % (zlib.crc32(body), body) for body in bodies)
         if twice:
-            lines += b"\n" + lines  # An empty line, so that no one flipped bit joins the copies.
-        with open(self.path, "a+b", opener=durable.open_private) as file:
+            lines += b"\n" + lines  # An empty line, so one flipped bit cannot join the copies.
+        with open(self.path, "a+b", opener=open_private) as file:
             size = file.tell()
             if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                lines = b"\n" + lines  # End a torn line, so that it takes no other with it.
+                lines = b"\n" + lines  # End a torn line, so that it spoils no new record.
             file.write(lines)
             file.flush()
             os.fdatasync(file.fileno())
         if not size:
-            durable.sync_directory(self.path.parent)
+            sync_directory(self.path.parent)

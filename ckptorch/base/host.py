@@ -56,7 +56,7 @@ def is_memory_backed(path: Path) -> bool:
     """Whether files at `path`, which need not exist yet, take up memory and not disk."""
     target = _nearest_existing(path)
     holders = [mount for mount in _mounts() if target.is_relative_to(mount.point)]
-    # Of several mounts on one point the last is visible, and the sort is stable.
+    # The last of several mounts on one point is visible, and the stable sort keeps it last.
     holders.sort(key=lambda mount: len(mount.point.parts))
     return bool(holders) and holders[-1].kind in ("tmpfs", "ramfs", "devtmpfs")
 

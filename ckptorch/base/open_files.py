@@ -10,17 +10,17 @@ from ckptorch import native
 
 @dataclass
 class OpenFiles:
-    """Paths as the processes know them."""
+    """`scan` fills these sets, with paths as the processes see them."""
 
     written: set[str] = field(default_factory=set)
     random_access: set[str] = field(default_factory=set)
-    """Open for both reading and writing, or mapped: not to be taken for append-only."""
+    """Open for both reading and writing, or mapped, and so not known to be append-only."""
     mapped: set[str] = field(default_factory=set)
     """Mapped for writing, which need not show in a file's timestamps."""
     code: set[str] = field(default_factory=set)
     """Executables and libraries."""
     untracked: set[str] = field(default_factory=set)
-    """Programs that could announce their changes, but were started without the library."""
+    """Dynamically linked programs that were started without ckptorch's tracker library."""
 
     def scan(self, pids: Iterable[int]) -> None:
         for pid in pids:

@@ -89,4 +89,7 @@ def remove_tree(path: Path) -> None:
 
 def empty_directory(directory: Path) -> None:
     for path in directory.iterdir():
-        remove_tree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            remove_tree(path)
+        else:
+            path.unlink()

@@ -1,4 +1,4 @@
-"""Naming processes beyond doubt, starting ckptorch's own, and waiting for them."""
+"""Identifies, starts and waits for processes, and reads the ends of their logs."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ class Identity(Struct, frozen=True):
         return cls(socket.gethostname(), _pid_space(), pid, _start_tick(pid) or 0)
 
     def is_alive(self) -> bool | None:
-        """None if it cannot be seen from here."""
+        """None if the process is on another host or in another PID namespace."""
         if self.pid_space != _pid_space():
             return None
         return _start_tick(self.pid) == self.started
@@ -49,19 +49,20 @@ def _start_tick(pid: int) -> int | None:
 
 
 def python_command(module: str, *arguments: str | Path) -> tuple[str, ...]:
-    """Calls `main` of `module`. With `-m`, a user's random.py could hide the standard one."""
+    """A command that calls `module.main`. With `-m`, a user's random.py could hide Python's."""
     code = f"import sys; sys.path = list(filter(None, sys.path)); import {module} as m; m.main()"
     return (sys.executable, "-c", code, *map(str, arguments))
 
 
 def describe_status(status: int) -> str:
-    """For an exit status, or minus a fatal signal."""
+    """Put an exit status, or minus a fatal signal, into words."""
     if status >= 0:
         return f"exited with status {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
 def wait_until(condition: Callable[[], object], timeout: float, longest_nap: float = 0.01) -> bool:
+    """Poll until `condition` holds. Returns False if `timeout` seconds pass first."""
     end, nap = time.monotonic() + timeout, 0.001
     while not condition():
         if time.monotonic() > end:

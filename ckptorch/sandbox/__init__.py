@@ -1,1 +1,1 @@
-"""Namespaces: the container that a job runs in, and the isolation of trial runs."""
+"""Namespaces: the container that a job runs in, and the sandbox for rehearsals and checks."""

@@ -25,8 +25,8 @@ class NamespaceError(EngineError):
 
 
 class _MountPoints:
-    """Makes the missing ones, and removes them again unless another job is using them too:
-    removing a directory detaches what is mounted on it, in every namespace."""
+    """Creates missing mount points, and removes them again unless another job is using them too.
+    Removing a directory detaches what is mounted on it, in every namespace."""
 
     def __init__(self, targets: Iterable[str]) -> None:
         self._made: list[Path] = []
@@ -74,7 +74,7 @@ class Container:
     ) -> None:
         self.has_namespaces = namespaces
         self._helpers: set[int] = set()
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         binds = dict(binds or {})
         self._mount_points = _MountPoints(target for target in binds if binds[target] != target)
         self._channel, theirs = socket.socketpair()
@@ -167,9 +167,9 @@ class Container:
         return readings
 
     def roots(self) -> list[psutil.Process]:
-        """The init process's children, helpers aside."""
+        """The init process's children, except helpers."""
         try:
-            return [p for p in self._init.children() if self._own_pid(p) not in self._helpers]
+            return [p for p in self._init.children() if self._pid_inside(p) not in self._helpers]
         except psutil.NoSuchProcess:
             return []
 
@@ -183,7 +183,7 @@ class Container:
     def kill_helper(self, pid: int) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             for child in self._init.children():
-                if self._own_pid(child) == pid:
+                if self._pid_inside(child) == pid:
                     for process in (child, *child.children(recursive=True)):
                         process.kill()
 
@@ -193,7 +193,7 @@ class Container:
         self._process.wait()
         self._mount_points.release()
 
-    def _own_pid(self, process: psutil.Process) -> int | None:
+    def _pid_inside(self, process: psutil.Process) -> int | None:
         if not self.has_namespaces:
             return process.pid
         with contextlib.suppress(OSError), open(f"/proc/{process.pid}/status", "rb") as status:
@@ -202,7 +202,7 @@ class Container:
 
     def _exchange(self, message: object, descriptors: list[int] | None = None) -> Any:
         try:
-            with self._turn:
+            with self._lock:
                 init.send(self._channel, message, descriptors)
                 (error, result), _ = init.receive(self._channel)
         except (EOFError, OSError) as lost:

@@ -1,4 +1,4 @@
-"""The first process of a container: it starts and reaps the others, and takes them down with it.
+"""The first process of a container: it starts and reaps the others, and kills them when it ends.
 
 It is never part of a checkpoint. It starts once per restore, so it imports little.
 """
@@ -13,7 +13,7 @@ import socket
 import sys
 import time
 
-from ckptorch.sandbox import linux, mounts
+from ckptorch.sandbox import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def receive(channel: socket.socket) -> "tuple[Any, list[int]]":
 
 
 def _shift_clocks(clocks: "dict[int, int]") -> None:
-    """Make each clock go on from the given nanoseconds in children; a jump back stalls `sleep`."""
+    """Continue the children's clocks from these nanoseconds. A jump back would stall `sleep`."""
     try:
         linux.unshare(linux.CLONE_NEWTIME)
     except OSError:
@@ -55,7 +55,7 @@ def _shift_clocks(clocks: "dict[int, int]") -> None:
 def _become_pid_1(binds: "dict[str, str]", clocks: "dict[int, int] | None", network: bool) -> None:
     linux.enter_namespaces(linux.CLONE_NEWPID | (linux.CLONE_NEWNET if network else 0))
     if network:
-        linux.raise_loopback()
+        linux.bring_up_loopback()
     if clocks:
         _shift_clocks(clocks)
     if child := os.fork():
@@ -63,11 +63,11 @@ def _become_pid_1(binds: "dict[str, str]", clocks: "dict[int, int] | None", netw
         os.waitpid(child, 0)
         os._exit(0)
     linux.die_with_parent()
-    sources = {target: mounts.pin(source) for target, source in binds.items()}
-    mounts.mount_private_proc_and_shm()
+    sources = {target: linux.fd_path(source) for target, source in binds.items()}
+    linux.mount_private_proc_and_shm()
     for target in sorted(sources):
-        mounts.make_mount_point(target)
-        mounts.bind(sources[target], target)
+        linux.make_mount_point(target)
+        linux.bind(sources[target], target)
 
 
 def _execute(request: "dict[str, Any]", descriptors: "list[int]") -> None:
@@ -179,5 +179,5 @@ def main() -> None:
             return
         send(channel, (None, None))
         _serve(channel)
-    # The kernel would kill those of a PID namespace too, but count their CPU time for nobody.
+    # The kernel would empty a PID namespace by itself, but the job's CPU time would go uncounted.
     _kill_descendants()

@@ -1,14 +1,14 @@
-"""A sandbox for trial runs: real files can be read but not changed, and there is no network."""
+"""A sandbox for rehearsals and checks: real files cannot be changed, and there is no network."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptorch.sandbox import linux, mounts
+from ckptorch.sandbox import linux
 
 
 def isolate(writable: Iterable[Path], private: Path) -> None:
-    """Go on as PID 1 of a sandbox; raises OSError where there can be none.
+    """Continue as PID 1 of a new sandbox. Raises OSError if this node allows none.
 
     Changes below the `writable` directories land in `private`/sandbox. The process that called
     this stays outside until the sandbox ends and exits with its status; killing it ends the
@@ -20,21 +20,21 @@ def isolate(writable: Iterable[Path], private: Path) -> None:
     if child := os.fork():
         os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) % 256)
     linux.die_with_parent()
-    linux.raise_loopback()
+    linux.bring_up_loopback()
 
-    lowers = {directory: mounts.pin(str(directory)) for directory in _outermost(writable)}
+    lowers = {directory: linux.fd_path(str(directory)) for directory in _outermost(writable)}
     # What the host's automounter adds from now on would arrive writable.
     linux.mount("none", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
-    mounts.bind(str(workspace), str(workspace))
+    linux.bind(str(workspace), str(workspace))
     linux.set_read_only("/", True)
     linux.set_read_only(str(workspace), False)
     if any(workspace.is_relative_to(directory) for directory in lowers):
         # An overlay cannot keep its changes inside the directory that it covers.
         linux.mount("tmpfs", str(workspace), "tmpfs")
         (workspace / "private").mkdir(mode=0o700)
-    layers = Path(mounts.pin(str(workspace)))
+    layers = Path(linux.fd_path(str(workspace)))
 
-    mounts.mount_private_proc_and_shm()
+    linux.mount_private_proc_and_shm()
     for number, (directory, lower) in enumerate(lowers.items()):
         upper, work = layers / f"upper{number}", layers / f"work{number}"
         upper.mkdir()
@@ -43,7 +43,7 @@ def isolate(writable: Iterable[Path], private: Path) -> None:
         options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr"
         linux.mount("overlay", str(directory), "overlay", options=options)
     os.makedirs(private, exist_ok=True)
-    mounts.bind(str(layers / "private"), str(private))
+    linux.bind(str(layers / "private"), str(private))
     os.chdir("/")
 
 

@@ -1,4 +1,4 @@
-"""The system calls that Python 3.10 lacks."""
+"""Namespaces, mounts, and the other system calls that Python 3.10 lacks."""
 
 import ctypes
 import fcntl
@@ -53,7 +53,7 @@ def enter_namespaces(flags: int) -> None:
         write_setting("/proc/self/setgroups", "deny")
         write_setting("/proc/self/uid_map", f"{uid} {uid} 1")
         write_setting("/proc/self/gid_map", f"{gid} {gid} 1")
-    # Ours stay in here, while those that the host's automounter makes still arrive.
+    # Our mounts stay in this namespace, but those of the host's automounter still appear in it.
     mount("none", "/", flags=MS_REC | MS_SLAVE)
 
 
@@ -70,7 +70,7 @@ def set_read_only(path: str, read_only: bool) -> None:
     _call("syscall", sys_mount_setattr, *arguments, about=path)
 
 
-def raise_loopback() -> None:
+def bring_up_loopback() -> None:
     siocsifflags, iff_up = 0x8914, 0x1
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, siocsifflags, struct.pack("16sH22x", b"lo", iff_up))
@@ -92,7 +92,7 @@ def disable_address_randomisation() -> None:
 
 
 def pass_on_capabilities() -> None:
-    """Let the next program keep this process's capabilities, but for CAP_SETUID.
+    """Let the next program keep this process's capabilities, except CAP_SETUID.
 
     Given that one, CRIU tries to set supplementary groups, which a user namespace forbids.
     """
@@ -116,3 +116,48 @@ def watch_for_new_entries(directory: str) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def fd_path(path: str) -> str:
+    """A name for `path` that still leads there after something is mounted over it."""
+    return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
+
+
+def bind(source: str, target: str) -> None:
+    mount(source, target, flags=MS_BIND | MS_REC)
+
+
+def mount_private_proc_and_shm() -> None:
+    mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC)
+    mount("tmpfs", "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV)
+
+
+def make_mount_point(path: str) -> None:
+    """Make the directory `path` appear, even where this user may not create it."""
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError:
+        parent = os.path.dirname(path)
+        while not os.path.isdir(parent):
+            parent = os.path.dirname(parent)
+        if parent == "/":
+            raise
+        _replace_with_copy_in_memory(parent)
+        os.makedirs(path)
+        # Read-only, or a file that the job put here would vanish unnoticed.
+        mount("none", parent, flags=MS_REMOUNT | MS_BIND | MS_RDONLY)
+
+
+def _replace_with_copy_in_memory(directory: str) -> None:
+    entries = list(os.scandir(fd_path(directory)))
+    mount("tmpfs", directory, "tmpfs", options="mode=755")
+    for entry in entries:
+        target = os.path.join(directory, entry.name)
+        if entry.is_symlink():
+            os.symlink(os.readlink(entry.path), target)
+            continue
+        if entry.is_dir():
+            os.mkdir(target)
+        else:
+            os.mknod(target)
+        bind(entry.path, target)

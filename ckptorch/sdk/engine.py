@@ -1,4 +1,4 @@
-"""What the core asks of an engine. Backends register under `ckptorch.engines`."""
+"""The protocols of an engine. It registers under the entry point `ckptorch.engines`."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from ckptorch.spec.model import JobSpec
 
 Trait = Literal["static", "go", "setuid", "pytorch", "gpu"]
 Traits = Mapping[Trait, str]
-"""What a look at the job found, each with the file or setting that shows it."""
+"""What ckptorch found out about a job before its start, each with the file or setting behind it."""
 
 STATE_VARIABLE = "CKPTORCH_STATE_DIR"
-"""Tells a program that saves itself of `Stage.state_dir`."""
+"""The environment variable that gives `Stage.state_dir` to a program that saves itself."""
 
 Readiness = Literal["unready", "ready", "saved"]
-"""`unready` puts off every save that can wait. `saved` asks for a checkpoint at once."""
+"""`unready` postpones every save that is not urgent. `saved` asks for a checkpoint at once."""
 
 
 class Installation(Struct, frozen=True):
@@ -30,24 +30,24 @@ class Installation(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Objection:
-    """Why an engine is a poor fit for a job, or if `fatal`, no fit at all."""
+    """Why an engine suits a job badly. If it is `fatal`, the engine is not used for that job."""
 
     reason: str
     fatal: bool
 
 
 class ImageWriter(Protocol):
-    """Takes an image, as named files. Its methods may be called from several threads at once."""
+    """Stores an image as named files. Its methods may be called from several threads at once."""
 
     def add_stream(self, name: str, descriptor: int) -> None:
-        """Read a blocking pipe to its end, even if storing fails: the writer never sees EPIPE."""
+        """Store a blocking pipe. It is read to its end even if storing fails, to avoid EPIPE."""
 
     def add_directory(self, directory: Path) -> None:
         """Add the regular files below `directory`, named by their relative paths."""
 
 
 class ImageReader(Protocol):
-    """Gives back the files of an image. No byte comes out that has not been verified."""
+    """Reads the files of an image. Every byte is verified before it is given out."""
 
     @property
     def names(self) -> Collection[str]: ...
@@ -55,10 +55,10 @@ class ImageReader(Protocol):
     def stream(self, name: str) -> Iterator[bytes]: ...
 
     def send(self, name: str, descriptor: int) -> None:
-        """Begin to write the file into a pipe. That is closed at its end, or at any damage."""
+        """Start writing the file into a pipe, which is closed at the file's end or on damage."""
 
     def check(self) -> None:
-        """Raise what has cut a `send` short. Call this while waiting: engines can hang on that."""
+        """Raise the error that has cut a `send` short. Call this while you wait for a restore."""
 
 
 class Stage(Protocol):
@@ -87,14 +87,14 @@ class Stage(Protocol):
 
     @property
     def state_dir(self) -> Path:
-        """In the job's directory, for the engine to create. Unless the engine images processes,
-        all that is in it is saved and rolled back with the job's files, and outlives the job."""
+        """A path in the job's directory that the engine may create. Unless `images_processes` is
+        set, its contents are saved and rolled back with the job's files, and outlive the job."""
 
     def warn(self, message: str) -> None:
-        """Tell the user, in the job's log and status."""
+        """Show a warning in the job's log and status."""
 
     def provide(self, library: Path) -> Path:
-        """A copy of `library` that is saved with the job, and so outlives an upgrade."""
+        """Return a copy of `library` that is saved with the job, and so survives an upgrade."""
 
     def launch(
         self,
@@ -113,7 +113,7 @@ class Stage(Protocol):
         """Whether the launcher is alive."""
 
     def exit_status(self) -> int | None:
-        """That of the launched command, or minus its fatal signal, once it has ended."""
+        """The launched command's exit status, or minus its fatal signal. None while it runs."""
 
 
 class Session(Protocol):
@@ -125,13 +125,13 @@ class Session(Protocol):
     def start(self) -> None: ...
 
     def restore(self, image: ImageReader, timeout: float) -> None:
-        """Bring back the job. Its files are already rolled back."""
+        """Restore the job and let it run. Its files have already been rolled back."""
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:
-        """Write the image and leave the job stopped. After a failure it runs on if it can."""
+        """Write the image and leave the job stopped. If that fails, let the job continue."""
 
     def thaw(self) -> None:
-        """Let a frozen job run on. Not called if the job is to end."""
+        """Let a frozen job continue. This is not called if the job stops after the save."""
 
     def poll(self) -> int | None:
         """As `Stage.exit_status`, but only for the job's real end. Called ten times a second."""
@@ -139,21 +139,21 @@ class Session(Protocol):
 
 @runtime_checkable
 class SelfSaving(Protocol):
-    """A session whose program does the saving, and so has a say in when.
+    """A session whose program saves itself, and so helps to decide when.
 
-    Its processes may all be gone while the job goes on, so `poll` itself reports a lost job.
+    All its processes may exit between a save and a restart, so `poll` must report a lost job.
     """
 
     @property
     def restart_s(self) -> float:
-        """What a checkpoint costs the job after `thaw`."""
+        """How many seconds the job loses after `thaw`, because its program starts again."""
 
     def proceed(self) -> Readiness:
-        """Called after each `poll` if the job is to run on. Starts a program that a save ended."""
+        """Restart the program if a save ended it. Called after `poll`, unless the job stops."""
 
 
 class Engine(Protocol):
-    """Built with no arguments."""
+    """Saves and restores jobs. ckptorch creates it with no arguments."""
 
     @property
     def priority(self) -> int | None:
@@ -173,14 +173,16 @@ class Engine(Protocol):
 
     @property
     def advice(self) -> str:
-        """How a user gets this engine to work."""
+        """What a user has to do to make this engine work."""
 
     def installations(self, env: Mapping[str, str]) -> list[Installation]:
-        """The copies on this host, the preferred one first."""
+        """The copies of the engine's program on this host, with the preferred one first."""
 
-    def can_restore(self, saved_by: str, version: str) -> bool: ...
+    def can_restore(self, saved_by: str, version: str) -> bool:
+        """Whether `version` of the engine can restore an image that version `saved_by` wrote."""
 
-    def objection(self, spec: JobSpec, traits: Traits) -> Objection | None: ...
+    def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
+        """Why the engine does not suit this job, or None if it does."""
 
     def session(self, stage: Stage) -> Session: ...
 

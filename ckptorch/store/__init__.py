@@ -1,6 +1,6 @@
 """The content-addressed store of a job's checkpoints. docs/internals/store.md has its format."""
 
-from ckptorch.store.blob import Blob
+from ckptorch.store.formats import Blob
 from ckptorch.store.store import Store
 from ckptorch.store.writer import Stored, Writer
 

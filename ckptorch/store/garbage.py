@@ -1,72 +1,69 @@
-"""Frees what no checkpoint needs. A pack goes only once its live chunks are durable elsewhere."""
+"""Frees what no checkpoint needs. A pack is deleted only once its live chunks are safely copied."""
 
 import errno
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ckptorch.base import host
 from ckptorch.errors import DamagedError
-from ckptorch.store.blob import chunks_of
-from ckptorch.store.catalog import Catalog
-from ckptorch.store.files import list_directory
-from ckptorch.store.manifest import manifest_numbers, read_manifest
+from ckptorch.store.fileio import list_directory, map_batches
+from ckptorch.store.formats import chunks_of, manifest_numbers, read_manifest
 from ckptorch.store.pack import PACK, PARTIAL, SUSPECT, Copy, PackWriter, dirty_limit
-from ckptorch.store.parallel import map_batches
-from ckptorch.store.reader import Packs, Reader
+from ckptorch.store.reader import Catalog, Packs, Reader
 
 MAX_DEAD_SHARE = 1 / 3
 MAX_INHERITED_PACKS = 8  # Packs that outlive the checkpoint which wrote them.
 
 
-class _Needs:
-    """What the manifests ask for. A damaged one asks for nothing: it can never be restored."""
+class _Usage:
+    """Which checkpoints use what. A damaged manifest uses nothing: it can never be restored."""
 
     def __init__(self, directory: Path) -> None:
-        self.first_user: dict[bytes, int] = {}  # The oldest checkpoint that needs each chunk.
-        self.author: dict[str, int] = {}  # The kept checkpoint that wrote each pack.
+        self.oldest_user: dict[bytes, int] = {}  # The oldest checkpoint that needs each chunk.
+        self.written_by: dict[str, int] = {}  # The kept checkpoint that wrote each pack.
         for number in manifest_numbers(directory):
             with suppress(DamagedError):
                 manifest = read_manifest(directory, number)
-                self.author.update(dict.fromkeys(manifest.new_packs, number))
+                self.written_by.update(dict.fromkeys(manifest.new_packs, number))
                 for chunk in chunks_of(manifest.chunks):
-                    self.first_user.setdefault(chunk.digest, number)
+                    self.oldest_user.setdefault(chunk.digest, number)
 
     def is_too_new(self, copy: Copy) -> bool:
         """Whether relying on this copy would tie a checkpoint to the files of a later one."""
-        return self.author.get(copy.pack, -1) > self.first_user[copy.digest]
+        return self.written_by.get(copy.pack, -1) > self.oldest_user[copy.digest]
 
 
 def collect_garbage(packs: Packs) -> None:
     directory = packs.directory
-    needs = _Needs(directory)
+    usage = _Usage(directory)
     catalog = packs.reload()
     stored: Counter[str] = Counter()
     live: Counter[str] = Counter()
     for copy in catalog:
         stored[copy.pack] += copy.stored_length
-        if copy.digest in needs.first_user:
+        if copy.digest in usage.oldest_user:
             live[copy.pack] += copy.stored_length
 
     # Deleting comes first, because compacting needs room.
     _delete(directory, {pack for pack in catalog.packs if not live[pack]})
-    inherited = sorted(live.keys() - needs.author.keys(), key=live.__getitem__)
+    inherited = sorted(live.keys() - usage.written_by.keys(), key=live.__getitem__)
     retiring = {p for p in inherited if stored[p] - live[p] > stored[p] * MAX_DEAD_SHARE}
     if len(inherited) > MAX_INHERITED_PACKS:
         retiring.update(inherited[: -MAX_INHERITED_PACKS // 2])
     retiring |= catalog.suspects & live.keys()
     if retiring:
-        _delete(directory, _Compaction(packs, catalog, needs, retiring).run())
+        _delete(directory, _Compaction(packs, catalog, usage, retiring).run())
     # A pack without an index may yet be repaired by hand, so it stays while anything is missing.
-    if catalog.unreadable and all(map(catalog.trusted_pack, needs.first_user)):
+    if catalog.unreadable and all(map(catalog.trusted_pack, usage.oldest_user)):
         _delete(directory, set(catalog.unreadable))
 
 
 class _Compaction:
     """Moves the live chunks of the retiring packs into one new pack, verifying each."""
 
-    def __init__(self, packs: Packs, catalog: Catalog, needs: _Needs, retiring: set[str]) -> None:
-        self._packs, self._catalog, self._needs, self._retiring = packs, catalog, needs, retiring
+    def __init__(self, packs: Packs, catalog: Catalog, usage: _Usage, retiring: set[str]) -> None:
+        self._packs, self._catalog, self._usage, self._retiring = packs, catalog, usage, retiring
         self._target = PackWriter(packs.directory, dirty_limit(host.memory_headroom()))
 
     def run(self) -> set[str]:
@@ -74,7 +71,7 @@ class _Compaction:
         chunks = {
             copy.digest: copy
             for copy in self._catalog
-            if copy.pack in self._retiring and copy.digest in self._needs.first_user
+            if copy.pack in self._retiring and copy.digest in self._usage.oldest_user
         }
         in_disk_order = sorted(chunks.values(), key=lambda copy: (copy.pack, copy.offset))
         try:
@@ -89,7 +86,7 @@ class _Compaction:
 
     def _move_batch(self, batch: list[Copy]) -> set[str]:
         """Returns the packs with a chunk that could not be read: they may be readable later."""
-        with self._packs.reader() as reader:
+        with closing(Reader(self._packs)) as reader:
             lost = [copy.digest for copy in batch if not self._move(reader, copy.digest)]
         return {copy.pack for digest in lost for copy in self._catalog.copies(digest)}
 
@@ -102,7 +99,7 @@ class _Compaction:
         return False
 
     def _must_move(self, copy: Copy) -> bool:
-        return copy.pack in self._retiring or self._needs.is_too_new(copy)
+        return copy.pack in self._retiring or self._usage.is_too_new(copy)
 
 
 def _delete(directory: Path, packs: set[str]) -> None:

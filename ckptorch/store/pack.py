@@ -1,4 +1,4 @@
-"""A pack is a file of chunks, end to end, followed by their sealed index. It never changes."""
+"""A pack is a file of chunks, compressed where that pays, and their index. It never changes."""
 
 import os
 import struct
@@ -10,10 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import zstandard
+
 from ckptorch.base.durable import sync_directory
 from ckptorch.errors import DamagedError
-from ckptorch.store.files import create_private, make_private_directory, write_at
-from ckptorch.store.seal import seal, unseal
+from ckptorch.store.chunking import MIN_CHUNK, PAGE
+from ckptorch.store.fileio import create_private, make_private_directory, write_at
+from ckptorch.store.formats import read_payload, with_trailer
 
 PACK = ".pack"
 PARTIAL = ".partial"
@@ -25,6 +28,11 @@ _SYNC_STEP = 16 << 20
 # Staging costs a second copy, which only pays if the directory is much slower than a local disk.
 _SLOW_BYTES_PER_SECOND = 200 << 20
 _GRACE_SECONDS = 0.1
+
+# Arrays of floats shrink by about a tenth, which is not worth the time at either end.
+_WORTHWHILE_RATIO = 0.8
+_SAMPLES = 4
+_SAMPLE_BYTES = 1024
 
 
 class Copy(NamedTuple):
@@ -38,7 +46,7 @@ class Copy(NamedTuple):
 
 
 def read_index(path: Path) -> Iterator[Copy]:
-    index, data_bytes = unseal(path, _KIND)
+    index, data_bytes = read_payload(path, _KIND)
     if sum(record[2] for record in _INDEX_RECORD.iter_unpack(index)) != data_bytes:
         raise DamagedError(f"{path} is damaged: its size does not match its index.")
     name, offset = path.name, 0
@@ -48,7 +56,7 @@ def read_index(path: Path) -> Iterator[Copy]:
 
 
 class PackWriter:
-    """Appends from any thread, and syncs behind them. The file is created by the first chunk."""
+    """Takes chunks from any thread, and syncs in the background. The first creates the file."""
 
     def __init__(self, directory: Path, dirty_limit: int) -> None:
         self.path = directory / (os.urandom(8).hex() + PACK)
@@ -86,7 +94,7 @@ class PackWriter:
         """Make the pack durable under its name. False if there was nothing to store."""
         if self._fd is None:
             return False
-        trailer = seal(bytes(self._index), _KIND)
+        trailer = with_trailer(bytes(self._index), _KIND)
         write_at(self._fd, trailer, self.size)
         self.size += len(trailer)
         if self._sync:
@@ -98,7 +106,7 @@ class PackWriter:
         return True
 
     def discard(self) -> None:
-        """Remove the pack, finished or not. What cannot be removed now is garbage for later."""
+        """Remove the pack, finished or not. Garbage collection removes it if this fails."""
         with suppress(OSError):
             self._close()
         for path in (self.path.with_suffix(PARTIAL), self.path):
@@ -106,7 +114,7 @@ class PackWriter:
                 path.unlink()
 
     def _write_back(self, fd: int) -> None:
-        """Keep the disk busy, and the dirty pages that count against the cgroup bounded."""
+        """StoreChunks the disk busy, and the dirty pages that count against the cgroup bounded."""
         if self._sync and (self._sync.done() or self.size - self._synced > self._dirty_limit):
             self._sync.result()  # The kernel reports a failed write-back only once.
             self._sync = None
@@ -127,3 +135,41 @@ class PackWriter:
 def dirty_limit(headroom: int) -> int:
     """How much of one file may wait in the page cache for its disk."""
     return max(headroom // 4, 4 << 20)
+
+
+class _Contexts(threading.local):
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=1)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
+
+
+def looks_compressible(chunk: memoryview) -> bool:
+    """A guess from a few samples. Small chunks are always worth a try."""
+    if len(chunk) < MIN_CHUNK:
+        return True
+    pages = len(chunk) // PAGE
+    starts = (pages * (2 * part + 1) // (2 * _SAMPLES) * PAGE for part in range(_SAMPLES))
+    sample = b"".join(chunk[start : start + _SAMPLE_BYTES] for start in starts)
+    return len(compress(sample)) < len(sample)
+
+
+def compress(chunk: bytes | memoryview) -> bytes | memoryview:
+    """The form in which to store `chunk`. It is compressed exactly if it is shorter."""
+    compressed = _contexts.compressor.compress(chunk)
+    return compressed if len(compressed) <= len(chunk) * _WORTHWHILE_RATIO else chunk
+
+
+def decompress(stored: bytes, length: int) -> bytes | None:
+    """Undo `compress`, or return None if `stored` cannot be a chunk of this length."""
+    if len(stored) == length:
+        return stored
+    try:
+        # A damaged header could ask for any amount of memory.
+        if zstandard.frame_content_size(stored) != length:
+            return None
+        return _contexts.decompressor.decompress(stored)
+    except zstandard.ZstdError:
+        return None

@@ -1,18 +1,93 @@
-"""Every read of a chunk goes through here: it is verified, and damage is remembered."""
+"""Finds chunks in the packs and reads them. It verifies every chunk, and remembers any damage."""
 
+import errno
 import os
+import struct
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from ckptorch.base.durable import sync_directory
 from ckptorch.errors import DamagedError
-from ckptorch.store.blob import digest_of
-from ckptorch.store.catalog import GONE, UNREADABLE, Catalog
-from ckptorch.store.compression import expand
-from ckptorch.store.files import create_private, read_at
-from ckptorch.store.pack import SUSPECT, Copy
+from ckptorch.store.fileio import create_private, list_directory, read_at
+from ckptorch.store.formats import digest_of
+from ckptorch.store.pack import PACK, SUSPECT, Copy, decompress, read_index
+
+# On NFS, a file that another node has removed is stale and not absent.
+GONE = (errno.ENOENT, errno.ESTALE)
+# A failing disk, or a file system with checksums of its own, reports lost data with these.
+UNREADABLE = (errno.EIO, errno.EBADMSG, errno.EUCLEAN)
+
+_ROW = struct.Struct("<32sIIQI")
+
+
+class Catalog:
+    """Which pack holds which chunk: a snapshot of the packs' own indexes."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.packs: list[str] = []
+        self.unreadable: dict[str, str] = {}  # For each pack without a usable index, why.
+        # Packed rows, bucketed by the start of the digest, take a quarter of a dict's memory.
+        self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
+        names = list_directory(directory)
+        self._listed = _packs_among(names)
+        self.suspects = {n.removesuffix(SUSPECT) + PACK for n in names if n.endswith(SUSPECT)}
+        for name in self._listed:
+            self._load(name)
+
+    def is_current(self) -> bool:
+        return _packs_among(list_directory(self.directory)) == self._listed
+
+    def copies(self, digest: bytes) -> list[Copy]:
+        """Every stored copy of a chunk, those in suspect packs last."""
+        bucket = self._buckets.get(_bucket_of(digest), b"")
+        copies = []
+        position = bucket.find(digest)
+        while position >= 0:
+            if position % _ROW.size == 0:
+                copies.append(self._copy(*_ROW.unpack_from(bucket, position)))
+            position = bucket.find(digest, position + 1)
+        return sorted(copies, key=lambda copy: copy.pack in self.suspects)
+
+    def trusted_pack(self, digest: bytes) -> str | None:
+        """A pack with this chunk that a new checkpoint may rely on."""
+        copies = self.copies(digest)
+        return copies[0].pack if copies and copies[0].pack not in self.suspects else None
+
+    def __iter__(self) -> Iterator[Copy]:
+        for bucket in self._buckets.values():
+            for row in _ROW.iter_unpack(bucket):
+                yield self._copy(*row)
+
+    def _copy(self, digest: bytes, length: int, pack: int, offset: int, stored: int) -> Copy:
+        return Copy(digest, length, self.packs[pack], offset, stored)
+
+    def _load(self, name: str) -> None:
+        path, number = self.directory / name, len(self.packs)
+        try:
+            for digest, length, _, offset, stored in read_index(path):
+                row = _ROW.pack(digest, length, number, offset, stored)
+                self._buckets[_bucket_of(digest)] += row
+        except DamagedError as error:
+            self.unreadable[name] = str(error)
+        except OSError as error:
+            if error.errno in UNREADABLE:
+                self.unreadable[name] = f"{path} cannot be read: {error.strerror}."
+            elif error.errno not in GONE:
+                raise
+        else:
+            self.packs.append(name)
+
+
+def _bucket_of(digest: bytes) -> int:
+    return digest[0] << 4 | digest[1] >> 4
+
+
+def _packs_among(names: list[str]) -> list[str]:
+    return sorted(name for name in names if name.endswith(PACK))
 
 
 class LostChunkError(DamagedError):
@@ -30,7 +105,7 @@ class Packs:
         self.directory = directory
         self._catalog: Catalog | None = None
         self._lock = threading.RLock()
-        # Kept here as well, since a full or read-only disk takes no marker.
+        # Kept here as well, since no marker can be written to a full or read-only disk.
         self._suspects: set[str] = set()
 
     def catalog(self) -> Catalog:
@@ -45,7 +120,7 @@ class Packs:
             while not catalog.is_current():  # Another process is compacting.
                 catalog = Catalog(self.directory)
             for pack in self._suspects.intersection(catalog.packs) - catalog.suspects:
-                self._mark(pack)
+                self._write_marker(pack)
             catalog.suspects |= self._suspects
             self._catalog = catalog
             return catalog
@@ -57,23 +132,15 @@ class Packs:
                 return self.catalog()
             return None if catalog.is_current() else self.reload()
 
-    def suspect(self, pack: str) -> None:
+    def mark_suspect(self, pack: str) -> None:
         """Distrust the whole pack: damage rarely stops at the first chunk where it is noticed."""
         with self._lock:
             if pack not in self._suspects:
                 self._suspects.add(pack)
                 self.catalog().suspects.add(pack)
-                self._mark(pack)
+                self._write_marker(pack)
 
-    @contextmanager
-    def reader(self) -> Iterator["Reader"]:
-        reader = Reader(self)
-        try:
-            yield reader
-        finally:
-            reader.close()
-
-    def _mark(self, pack: str) -> None:
+    def _write_marker(self, pack: str) -> None:
         with suppress(OSError):
             os.close(create_private((self.directory / pack).with_suffix(SUSPECT)))
             sync_directory(self.directory)
@@ -125,8 +192,8 @@ class Reader:
             if error.errno not in UNREADABLE:
                 raise
         else:
-            data = expand(stored, copy.length)
+            data = decompress(stored, copy.length)
             if data is not None and digest_of(data) == copy.digest:
                 return stored, data
-        self._packs.suspect(copy.pack)
+        self._packs.mark_suspect(copy.pack)
         return None

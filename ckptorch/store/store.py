@@ -9,13 +9,25 @@ from pathlib import Path
 
 from ckptorch.base.durable import sync_directory
 from ckptorch.errors import DamagedError
-from ckptorch.store.blob import Blob, Chunk, chunks_of, digest_of
-from ckptorch.store.catalog import UNREADABLE
-from ckptorch.store.files import make_private_directory, read_at, write_at
+from ckptorch.store.fileio import (
+    make_private_directory,
+    map_batches,
+    read_at,
+    run_batches,
+    write_at,
+)
+from ckptorch.store.formats import (
+    Blob,
+    Chunk,
+    Manifest,
+    chunks_of,
+    digest_of,
+    manifest_numbers,
+    manifest_path,
+    read_manifest,
+)
 from ckptorch.store.garbage import collect_garbage
-from ckptorch.store.manifest import Manifest, manifest_numbers, manifest_path, read_manifest
-from ckptorch.store.parallel import map_batches, run_batches
-from ckptorch.store.reader import LostChunkError, Packs
+from ckptorch.store.reader import UNREADABLE, LostChunkError, Packs, Reader
 from ckptorch.store.writer import Writer
 
 
@@ -23,7 +35,7 @@ class Store:
     def __init__(self, directory: Path, *, staging: Path | None = None) -> None:
         """`staging` is a node-local directory. Neither is touched before the first write."""
         self.moved_bytes = 0
-        """Taken in or written out so far. For progress bars: threads may lose a count."""
+        """Bytes saved or restored so far. It is only for progress bars, so it takes no lock."""
         self._directory = directory.absolute()
         self._staging = staging
         self._packs = Packs(self._directory)
@@ -45,7 +57,7 @@ class Store:
         Streams that are read at the same time divide the cores by their `share`.
         """
         batches = map_batches(self._read, chunks_of(blob.chunks), share)
-        with self._naming_damage(), closing(batches):
+        with self._explaining_lost_chunks(), closing(batches):
             for batch in batches:
                 self._count(sum(map(len, batch)))
                 yield from batch
@@ -67,7 +79,7 @@ class Store:
         chunks = [chunk for chunk in chunks_of(blob.chunks) if chunk.offset >= offset]
         if offset != (chunks[0].offset if chunks else blob.size):
             raise ValueError(f"{offset} is not a chunk boundary of the blob.")
-        with self._naming_damage():
+        with self._explaining_lost_chunks():
             run_batches(partial(self._write, fd), chunks)
 
     def verify(self, number: int, *, skip_new: bool = False) -> None:
@@ -83,10 +95,10 @@ class Store:
         # Go on past the first damage, so that the next checkpoint avoids all of it.
         lost = [digest for batch in map_batches(self._find_lost, chunks) for digest in batch]
         if lost:
-            raise self._damage(lost[0])
+            raise self._damage_error(lost[0])
 
     def copy_checkpoint(self, number: int, directory: Path) -> None:
-        """Begin a new store with it. Stored files never change, so hard links will do."""
+        """Begin a new store with this checkpoint. Stored files never change, so hard links will do."""
         make_private_directory(directory)
         for path in (*self._directory.glob("*.pack"), manifest_path(self._directory, number)):
             try:
@@ -117,7 +129,7 @@ class Store:
             raise DamagedError(f"{path} cannot be read: {error.strerror}.") from error
 
     def _read(self, batch: list[Chunk]) -> list[bytes]:
-        with self._packs.reader() as reader:
+        with closing(Reader(self._packs)) as reader:
             return [reader.read(chunk.digest) for chunk in batch]
 
     def _write(self, fd: int, batch: list[Chunk]) -> None:
@@ -129,17 +141,17 @@ class Store:
         self.moved_bytes += size
 
     def _find_lost(self, batch: list[Chunk]) -> list[bytes]:
-        with self._packs.reader() as reader:
+        with closing(Reader(self._packs)) as reader:
             return [chunk.digest for chunk in batch if reader.find(chunk.digest) is None]
 
     @contextmanager
-    def _naming_damage(self) -> Iterator[None]:
+    def _explaining_lost_chunks(self) -> Iterator[None]:
         try:
             yield
         except LostChunkError as error:
-            raise self._damage(error.digest) from None
+            raise self._damage_error(error.digest) from None
 
-    def _damage(self, digest: bytes) -> DamagedError:
+    def _damage_error(self, digest: bytes) -> DamagedError:
         """The error that names the file to blame for a lost chunk."""
         catalog = self._packs.reload()
         if copies := catalog.copies(digest):

@@ -2,32 +2,113 @@
 
 import errno
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import msgspec
 
 from ckptorch.base import host
 from ckptorch.base.durable import write_atomically
 from ckptorch.errors import DamagedError
-from ckptorch.store.blob import CHUNK_RECORD, Blob, Chunk, blob_of, chunks_of, digest_of
-from ckptorch.store.catalog import Catalog
-from ckptorch.store.compression import compress, looks_compressible
-from ckptorch.store.files import make_private_directory
-from ckptorch.store.intake import Intake
-from ckptorch.store.manifest import Manifest, encode_manifest, manifest_path
-from ckptorch.store.pack import SUSPECT, PackWriter, dirty_limit
-from ckptorch.store.parallel import run_batches
-from ckptorch.store.staging import Staged, Staging
+from ckptorch.store.chunking import Chunker
+from ckptorch.store.fileio import make_private_directory, read_at, run_batches, write_at
+from ckptorch.store.formats import (
+    CHUNK_RECORD,
+    Blob,
+    Chunk,
+    Manifest,
+    blob_of,
+    chunks_of,
+    digest_of,
+    encode_manifest,
+    manifest_path,
+)
+from ckptorch.store.pack import SUSPECT, PackWriter, compress, dirty_limit, looks_compressible
+from ckptorch.store.reader import Catalog
+
+_MEMORY_BYTES = 16 << 20
 
 
 class Stored(msgspec.Struct, frozen=True):
     logical_bytes: int
     new_bytes: int
     new_files: tuple[str, ...]
+
+
+class _Staged(NamedTuple):
+    digest: bytes
+    length: int
+    compressible: bool
+    source: bytes | int  # The chunk itself, or its offset in the staging file.
+
+
+class _Staging:
+    """Holds raw chunks from the job's pause until the commit: in memory, then on node-local disk.
+
+    It takes only a small share of what is free, since the job needs memory and disk too.
+    """
+
+    def __init__(self, directory: Path | None, store_directory: Path, headroom: int) -> None:
+        self.chunks: list[_Staged] = []
+        self.is_other_device = False
+        self._directory = directory
+        self._memory_room = min(_MEMORY_BYTES, headroom // 8)
+        self._dirty_limit = dirty_limit(headroom)
+        self._lock = threading.Lock()
+        self._file: IO[bytes] | None = None
+        self._file_limit = self._file_size = self._synced = 0
+        if directory:
+            with suppress(OSError):  # Staging only saves time, so a checkpoint can do without.
+                self._open(directory, store_directory, headroom)
+
+    def put(self, digest: bytes, chunk: memoryview, compressible: bool) -> bool:
+        """StoreChunks a copy of the chunk, if there is safe room for it."""
+        with self._lock:
+            if len(chunk) <= self._memory_room:
+                self._memory_room -= len(chunk)
+                self.chunks.append(_Staged(digest, len(chunk), compressible, bytes(chunk)))
+                return True
+            if not self._file or self._file_size + len(chunk) > self._file_limit:
+                return False
+            try:
+                write_at(self._file.fileno(), chunk, self._file_size)
+                if self._file_size - self._synced > self._dirty_limit:
+                    os.fdatasync(self._file.fileno())
+                    self._synced = self._file_size
+            except OSError:
+                self._file_limit = 0
+                return False
+            self.chunks.append(_Staged(digest, len(chunk), compressible, self._file_size))
+            self._file_size += len(chunk)
+            return True
+
+    def get(self, staged: _Staged) -> bytes:
+        if isinstance(staged.source, bytes):
+            return staged.source
+        assert self._file
+        chunk = read_at(self._file.fileno(), staged.length, staged.source)
+        if digest_of(chunk) != staged.digest:
+            raise DamagedError(f"Data staged in {self._directory} was damaged. Check that disk.")
+        return chunk
+
+    def close(self) -> None:
+        self.chunks = []
+        if self._file:
+            with suppress(OSError):
+                self._file.close()
+
+    def _open(self, directory: Path, store_directory: Path, headroom: int) -> None:
+        make_private_directory(directory)
+        self._file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
+        room = host.free_bytes(directory)
+        self._file_limit = (min(room, headroom) if host.is_memory_backed(directory) else room) // 4
+        existing = next(p for p in (store_directory, *store_directory.parents) if p.exists())
+        self.is_other_device = directory.stat().st_dev != existing.stat().st_dev
 
 
 class Writer:
@@ -41,8 +122,8 @@ class Writer:
         self._catalog = catalog
         self._moved = moved
         self._pack = PackWriter(self._directory, dirty_limit(headroom))
-        self._staging = Staging(staging, self._directory, headroom)
-        self._intake = Intake()
+        self._staging = _Staging(staging, self._directory, headroom)
+        self._chunker = Chunker()
         self._lock = threading.Lock()
         self._lengths: dict[bytes, int] = {}  # Of every chunk in this checkpoint, by digest.
         self._reused_packs: set[str] = set()
@@ -55,14 +136,14 @@ class Writer:
 
     def __exit__(self, *_: object) -> None:
         self._failure = ValueError("The writer is closed.")
-        self._intake.close()
+        self._chunker.close()
         self._staging.close()
         if not self._committed:
             self._pack.discard()
 
     def add_stream(self, fd: int) -> Blob:
         """Read a blocking pipe or file to its end. Many threads may do so at once."""
-        return self._count(blob_of(self._intake.read_stream(fd, self._keep)))
+        return self._count(blob_of(self._chunker.read_stream(fd, self._add_chunks)))
 
     def add_file(self, fd: int, size: int, *, extends: Blob | None = None) -> Blob:
         """Read the first `size` bytes, trusting that they start with `extends`."""
@@ -75,11 +156,11 @@ class Writer:
                 known = known[: len(extends.chunks) // CHUNK_RECORD.size - 1]
             self._reference(known)
             head = extends.chunks[: len(known) * CHUNK_RECORD.size]
-        tail = self._intake.read_range(fd, blob_of(head).size, size, self._keep)
+        tail = self._chunker.read_range(fd, blob_of(head).size, size, self._add_chunks)
         return self._count(blob_of(head + tail))
 
     def reuse(self, blob: Blob) -> bool:
-        """Keep an earlier blob in this checkpoint, unless part of it is missing or suspect."""
+        """StoreChunks an earlier blob in this checkpoint, unless part of it is missing or suspect."""
         if not all(map(self._is_stored, chunks_of(blob.chunks))):
             return False
         self._reference(chunks_of(blob.chunks))
@@ -88,7 +169,7 @@ class Writer:
 
     def commit(self, number: int, document: bytes) -> Stored:
         """Make the checkpoint durable, with every blob that was added or reused."""
-        self._intake.close()  # An `add_*` that raised may have left chunks on their way.
+        self._chunker.close()  # An `add_*` that raised may have left chunks on their way.
         if self._failure:
             raise self._failure
         path = manifest_path(self._directory, number)
@@ -122,7 +203,7 @@ class Writer:
         names = [pack.name for pack in packs]
         return Manifest(document, bytes(chunks), names, sorted(self._reused_packs))
 
-    def _keep(self, chunks: list[memoryview]) -> bytes:
+    def _add_chunks(self, chunks: list[memoryview]) -> bytes:
         if self._failure:
             raise self._failure
         records = bytearray()
@@ -155,7 +236,7 @@ class Writer:
         if not (can_wait and self._staging.put(digest, chunk, compressible)):
             self._pack.append(digest, len(chunk), compress(chunk) if compressible else chunk)
 
-    def _pack_staged(self, batch: list[Staged]) -> None:
+    def _pack_staged(self, batch: list[_Staged]) -> None:
         for staged in batch:
             chunk = self._staging.get(staged)
             stored = compress(chunk) if staged.compressible else chunk

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ckptorch.errors import DamagedError, FormatError
-from ckptorch.store import Store, reader, seal
+from ckptorch.store import Store, formats, reader
 from support.store import MIB, add, blobs, commit, flip, load, noise, pack_of, save, text
 
 DATA = noise(2 * MIB) + text(2 * MIB)
@@ -131,7 +131,7 @@ def test_only_the_disks_own_errors_count_as_damage(store, directory, monkeypatch
 def test_a_later_format_is_refused_and_left_alone(store, directory, monkeypatch):
     save(store, 1, b"old")
     with monkeypatch.context() as patch:
-        patch.setattr(seal, "VERSION", seal.VERSION + 1)
+        patch.setattr(formats, "VERSION", formats.VERSION + 1)
         save(store, 2, b"new")
     files = set(directory.iterdir())
     for action in (lambda: store.document(2), store.writer, lambda: store.remove([])):

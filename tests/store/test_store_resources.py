@@ -12,7 +12,8 @@ import pytest
 
 from ckptorch.base import host
 from ckptorch.errors import DamagedError
-from ckptorch.store import Store, pack, staging
+from ckptorch.store import Store, pack
+from ckptorch.store import writer as writer_module
 from support.store import MIB, add, commit, disk_usage, load, noise, save, text
 
 
@@ -29,7 +30,7 @@ def fill_disk(monkeypatch, module, after, code=errno.ENOSPC):
 
 @pytest.fixture
 def no_staging_memory(monkeypatch):
-    monkeypatch.setattr(staging, "_MEMORY_BYTES", 0)
+    monkeypatch.setattr(writer_module, "_MEMORY_BYTES", 0)
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
@@ -94,7 +95,7 @@ class TestStaging:
         assert list((tmp_path / "staging").iterdir()) == []
 
     def test_a_full_staging_disk_means_compressing_at_once(self, store, directory, monkeypatch):
-        fill_disk(monkeypatch, staging, MIB)
+        fill_disk(monkeypatch, writer_module, MIB)
         assert MIB < packed_during_pause(store, directory, text(4 * MIB)) < 2 * MIB
 
     def test_an_unusable_staging_directory_is_done_without(self, directory, tmp_path):
@@ -123,7 +124,7 @@ class TestStaging:
             assert packed_during_pause(store, directory, noise(6 * MIB)) <= MIB
 
     def test_damage_in_staging_is_never_committed(self, store, monkeypatch):
-        monkeypatch.setattr(staging, "read_at", lambda _fd, size, _offset: bytes(size))
+        monkeypatch.setattr(writer_module, "read_at", lambda _fd, size, _offset: bytes(size))
         with pytest.raises(DamagedError, match="staged"):
             save(store, 1, text(MIB))
         assert store.numbers() == []
