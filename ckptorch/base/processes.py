@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import signal
 import socket
 import sys
@@ -10,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
+
+_TERMINAL_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Identity(Struct, frozen=True):
@@ -72,12 +75,18 @@ def wait_until(condition: Callable[[], object], timeout: float, longest_nap: flo
     return True
 
 
-def log_tail(path: Path, lines: int = 4) -> str:
-    """The end of a program's log, on one line."""
+def last_lines(path: Path, count: int, width: int | None = 200) -> list[str]:
+    """The end of a log as a terminal would show it, so a progress bar has only its last state."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - 4096))
-            text = file.read().decode(errors="replace")
+            text = _TERMINAL_ESCAPE.sub("", file.read().decode(errors="replace"))
     except OSError:
-        return ""
-    return " | ".join([line.strip() for line in text.splitlines() if line.strip()][-lines:])
+        return []
+    lines = (line.rstrip().rpartition("\r")[2].expandtabs() for line in text.split("\n"))
+    return [line[:width] for line in lines if line][-count:]
+
+
+def log_tail(path: Path, lines: int = 4) -> str:
+    """The end of a program's log, joined into one line for an error message."""
+    return " | ".join(line.strip() for line in last_lines(path, lines, width=None))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ckptorch.base.output import last_lines
+from ckptorch.base.processes import last_lines
 from ckptorch.base.units import format_duration, format_size
 from ckptorch.cli.terminal import Styled, columns, count, join, styled
 from ckptorch.control.status import Status

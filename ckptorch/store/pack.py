@@ -114,7 +114,7 @@ class PackWriter:
                 path.unlink()
 
     def _write_back(self, fd: int) -> None:
-        """StoreChunks the disk busy, and the dirty pages that count against the cgroup bounded."""
+        """Keep the disk busy, and the dirty pages that count against the cgroup bounded."""
         if self._sync and (self._sync.done() or self.size - self._synced > self._dirty_limit):
             self._sync.result()  # The kernel reports a failed write-back only once.
             self._sync = None

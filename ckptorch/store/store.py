@@ -98,7 +98,7 @@ class Store:
             raise self._damage_error(lost[0])
 
     def copy_checkpoint(self, number: int, directory: Path) -> None:
-        """Begin a new store with this checkpoint. Stored files never change, so hard links will do."""
+        """Copy a checkpoint into a new store. Files never change, so hard links will do."""
         make_private_directory(directory)
         for path in (*self._directory.glob("*.pack"), manifest_path(self._directory, number)):
             try:

@@ -67,7 +67,7 @@ class _Staging:
                 self._open(directory, store_directory, headroom)
 
     def put(self, digest: bytes, chunk: memoryview, compressible: bool) -> bool:
-        """StoreChunks a copy of the chunk, if there is safe room for it."""
+        """Keep a copy of the chunk, if there is safe room for it."""
         with self._lock:
             if len(chunk) <= self._memory_room:
                 self._memory_room -= len(chunk)
@@ -160,7 +160,7 @@ class Writer:
         return self._count(blob_of(head + tail))
 
     def reuse(self, blob: Blob) -> bool:
-        """StoreChunks an earlier blob in this checkpoint, unless part of it is missing or suspect."""
+        """Keep an earlier blob in this checkpoint, unless part of it is missing or suspect."""
         if not all(map(self._is_stored, chunks_of(blob.chunks))):
             return False
         self._reference(chunks_of(blob.chunks))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
-from ckptorch.base.output import last_lines
+from ckptorch.base.processes import last_lines
 from ckptorch.control import actions
 from ckptorch.control.status import glance, statuses
 from ckptorch.errors import CkptorchError, InputError
