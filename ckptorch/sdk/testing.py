@@ -7,12 +7,15 @@ import json
 import os
 import subprocess
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ckptorch.base.processes import log_tail, python_command, wait_until
 
-__all__ = ["Driver", "SchedulerContract"]
+__all__ = ["Driver", "EngineContract", "SchedulerContract"]
 
 
 class Driver:
@@ -72,6 +75,11 @@ class Driver:
         came_true = wait_until(condition, self.patience_s, longest_nap=1.0)
         assert came_true, f"Gave up waiting for {what}.\n{self._logs()}"
 
+    def _processes(self) -> list[psutil.Process]:
+        """Those that this driver started, known by a path that only they have inherited."""
+        own, listed = self.env["XDG_STATE_HOME"], psutil.process_iter(["environ"], ad_value={})
+        return [each for each in listed if each.info["environ"].get("XDG_STATE_HOME") == own]
+
     def _logs(self) -> str:
         logs = self.directory.glob(".ckptorch/*/ckptorch.log")
         return "\n".join(log_tail(path, lines=20) for path in logs)
@@ -119,3 +127,42 @@ class SchedulerContract:
         file = driver.write_job("echo $CKPTORCH_TASK", array="0,1,3")
         driver.run("submit", file, "--wait")
         assert [driver.output(f"job.{task}") for task in (0, 1, 3)] == ["0\n", "1\n", "3\n"]
+
+
+class EngineContract:
+    """What holds under every engine. A subclass provides the pytest fixtures `driver` and `job`.
+
+    `job` runs locally. `job.advance()` waits for more work, and `job.finish()` checks the result.
+    """
+
+    def test_a_job_survives_pauses_and_leaves_no_process(self, driver: Driver, job: Any) -> None:
+        for _ in range(3):
+            job.advance()
+            driver.run("pause", "job")
+            driver.wait_for(lambda: not driver._processes(), "a paused job's processes to end")
+            driver.run("resume", "job")
+        job.finish()
+        assert (driver.status()["restores"], driver.status()["allocations"]) == (3, 4)
+        driver.wait_for(lambda: not driver._processes(), "an ended job's processes to end")
+
+    def test_a_job_survives_a_lost_node_and_a_damaged_save(self, driver: Driver, job: Any) -> None:
+        job.advance()
+        driver.run("checkpoint", "job")
+        driver.run("verify", "job")
+        job.advance()
+        while victims := driver._processes():  # Stop all first, so that none sees another die.
+            for end in [each.suspend for each in victims] + [each.kill for each in victims]:
+                with suppress(psutil.NoSuchProcess):
+                    end()
+        driver.run("resume", "job")
+        job.advance()
+        driver.run("pause", "job")
+        listing = ("checkpoints", "job", "--json")
+        for file in map(Path, json.loads(driver.run(*listing).stdout)[-1]["new_files"]):
+            file.chmod(0o600)
+            file.write_bytes(bytes(byte ^ 1 for byte in file.read_bytes()[: 1 << 16]))
+        assert driver.run("verify", "job", status=None).returncode
+        driver.run("resume", "job")
+        job.finish()
+        states = [each["state"] for each in json.loads(driver.run(*listing).stdout)]
+        assert (states, driver.status()["restores"]) == (["good", "bad"], 2)

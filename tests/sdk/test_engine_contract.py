@@ -1,10 +1,9 @@
-"""What holds under every engine. A new engine adds a line to WORKLOADS."""
-
-from pathlib import Path
+"""Runs the SDK's engine contract against every engine that ships with ckptorch."""
 
 import pytest
 
 from ckptorch.sdk import registry
+from ckptorch.sdk.testing import Driver, EngineContract
 from support.jobs import wait_for
 from support.needs import require
 from support.workloads import StanFit, Stepper
@@ -18,13 +17,19 @@ WORKLOADS = {
 }
 
 
+@pytest.fixture
+def driver(user):
+    with Driver(user.dir, {}, user.env) as driver:
+        user.env = driver.env  # The workloads submit their jobs through `user`.
+        yield driver
+
+
 @pytest.fixture(params=WORKLOADS)
-def job(request, user):
+def job(request, user, driver):
     workload, needs = WORKLOADS[request.param]
     require(*needs)
     job = workload(user, request.param)
     job.submit(*map(request.getfixturevalue, workload.FIXTURES))
-    job.advance()
     return job
 
 
@@ -32,47 +37,24 @@ def test_every_engine_has_a_workload():
     assert set(registry.engines()) == set(WORKLOADS)
 
 
-def test_result_survives_cycles_and_nothing_is_left_behind(user, job):
-    for _ in range(2):
-        user.cycle()
+class TestEngine(EngineContract):
+    """Adds checks of what is no public interface: the journal and the scratch directory."""
+
+    def test_a_job_survives_pauses_and_leaves_no_process(self, driver, job):
+        super().test_a_job_survives_pauses_and_leaves_no_process(driver, job)
+        assert driver.status()["engine"] == job.engine
+        assert not job.user.events("setback")
+        assert [each["proven"] for each in job.user.checkpoints()] == [True, True, False]
+        assert not job.user.scratch().exists()
+
+    def test_a_job_survives_a_lost_node_and_a_damaged_save(self, driver, job):
+        super().test_a_job_survives_a_lost_node_and_a_damaged_save(driver, job)
+        assert [event["number"] for event in job.user.events("restored")] == [1, 1]
+        assert not job.user.scratch().exists()
+
+    def test_a_paused_job_leaves_no_scratch_directory(self, user, job):
         job.advance()
-    user("pause", "job")
-    wait_for(lambda: not user.processes(), "a paused job's processes to end")
-    assert not user.scratch().exists()
-    user("resume", "job")
-
-    status = job.finish()
-    assert (status["engine"], status["restores"], status["allocations"]) == (job.engine, 3, 4)
-    assert not user.events("setback")
-    assert [each["proven"] for each in user.checkpoints()] == [True, True, False]
-    wait_for(lambda: not user.processes(), "an ended job's processes to end")
-    assert not user.scratch().exists()
-
-
-def test_requested_checkpoint_verifies_and_carries_the_job_over_a_lost_node(user, job):
-    user("checkpoint", "job")
-    assert [(each["number"], each["state"]) for each in user.checkpoints()] == [(1, "good")]
-    user("verify", "job")
-    job.advance()
-    assert user.status()["allocations"] == 1
-
-    user.lose_node()
-    user("resume", "job")
-    job.finish()
-    assert [event["number"] for event in user.events("restored")] == [1]
-    assert not user.scratch().exists()
-
-
-def test_damaged_checkpoint_is_found_and_the_one_before_is_used(user, job):
-    user("checkpoint", "job")
-    job.advance()
-    user("pause", "job")
-    for file in map(Path, user.checkpoints()[-1]["new_files"]):
-        file.chmod(0o600)
-        file.write_bytes(bytes(byte ^ 1 for byte in file.read_bytes()[: 1 << 16]))
-    assert user("verify", "job", status=None).returncode
-
-    user("resume", "job")
-    job.finish()
-    assert [event["number"] for event in user.events("restored")] == [1]
-    assert [each["state"] for each in user.checkpoints()] == ["good", "bad"]
+        assert user.scratch().exists()
+        user("pause", "job")
+        wait_for(lambda: not user.processes(), "a paused job's processes to end")
+        assert not user.scratch().exists()
