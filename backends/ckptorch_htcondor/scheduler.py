@@ -40,7 +40,7 @@ class HtcondorScheduler:
         if chosen != "ONLY_ENV" and not any(map(os.path.isfile, configs)):
             return "HTCondor is not configured on this host. Go to an access point of the pool."
         if not find_spec("htcondor2"):
-            return "its Python bindings are missing. Run: pip install htcondor"
+            return "its Python bindings are missing. Run: pip install 'ckptorch[htcondor]'"
         return None
 
     def diagnose(self) -> list[Finding]:
