@@ -57,7 +57,7 @@ def test_the_readmes_demo_is_requeued_and_ends_as_a_plain_run(user):
 
 @pytest.mark.needs("criu")
 def test_the_python_example_runs(user):
-    (code,) = blocks("python")
+    (code,) = blocks("python", "python-api.md")
     assert subprocess.call([sys.executable, "-c", code], cwd=user.dir, env=user.env) == 0
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 from ckptorch.errors import InputError
 from ckptorch.jobfile.yaml_reader import read_value
+from ckptorch.sdk import registry
 from ckptorch.spec.kinds import PATH, Key
 from ckptorch.spec.tree import Node, Place, Table, Text, did_you_mean, from_python, is_null
 
@@ -108,6 +110,8 @@ def _table_entry(name: str, node: Node, place: Place, keys: Keys) -> Setting:
                 key.kind.check_entry_name(name.removeprefix(f"{owner}."))
             with _errors_at(place, name):
                 return Setting(key.kind.read(node), place)
+    with _errors_at(place, name):  # A backend that cannot be loaded has declared no keys.
+        registry.check_loads(name.removeprefix("job.").removeprefix("controller.").split(".")[0])
     raise place.error(f"unknown key {name[:80]!r}. {_unknown_key_advice(name, node, keys)}")
 
 
@@ -125,6 +129,8 @@ def _unknown_key_advice(name: str, node: Node, keys: Keys) -> str:
         other for other, key in keys.items() if word in (other.rpartition(".")[2], *key.mistaken_as)
     ]
     if meant and word not in siblings:
+        # Several sections may have such a key. Take the one most like the section that was typed.
+        meant.sort(key=lambda key: -SequenceMatcher(None, section, key.rpartition(".")[0]).ratio())
         outer, _, inner = meant[0].rpartition(".")
         where = f"indented under `{outer}:`" if outer else "not indented"
         return f"Did you mean {meant[0]!r}? In a file that is `{inner}:`, {where}"

@@ -3,7 +3,7 @@
 import functools
 from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import Any, cast
 
 from ckptorch.errors import InputError
 from ckptorch.sdk.engine import Engine
@@ -12,13 +12,11 @@ from ckptorch.spec.kinds import Options
 
 
 def engine(name: str) -> Engine:
-    found: Engine = _load("engine", name)
-    return found
+    return cast(Engine, _load("engine", name))
 
 
 def scheduler(name: str) -> Scheduler:
-    found: Scheduler = _load("scheduler", name)
-    return found
+    return cast(Scheduler, _load("scheduler", name))
 
 
 def images_processes(name: str) -> bool:
@@ -41,7 +39,12 @@ def schedulers() -> dict[str, Scheduler]:
 def options() -> dict[str, type[Options]]:
     """The job-file keys that backends declare, by the section in which they stand."""
     backends = (*_load_all("scheduler").values(), *_load_all("engine").values())
-    return {each.options.section: each.options for each in backends if hasattr(each, "options")}
+    return {section: keys for each in backends for section, keys in _sections(each).items()}
+
+
+def _sections(backend: object) -> dict[str, type[Options]]:
+    keys = getattr(backend, "options", None)  # An older backend may mean something else by it.
+    return {keys.section: keys} if isinstance(keys, type) and issubclass(keys, Options) else {}
 
 
 def names(kind: str) -> list[str]:
@@ -52,6 +55,13 @@ def check_name(kind: str, name: str) -> None:
     """Without importing the backend. `kind` is `engine` or `scheduler`."""
     if name not in (known := _entry_points(kind)):
         raise InputError(f"There is no {kind} {name!r}. Choose auto, {', '.join(known)}.")
+
+
+def check_loads(name: str) -> None:
+    """Raise the error of any installed backend with this name that cannot be loaded."""
+    for kind in ("scheduler", "engine"):
+        if name in _entry_points(kind):
+            _load(kind, name)
 
 
 def _load_all(kind: str) -> dict[str, Any]:
@@ -73,6 +83,9 @@ def _entry_points(kind: str) -> dict[str, EntryPoint]:
 def _load(kind: str, name: str) -> Any:
     check_name(kind, name)
     try:
-        return _entry_points(kind)[name].load()()
+        backend = _entry_points(kind)[name].load()()
+        for declared in _sections(backend).values():
+            declared().keys()  # A field with no default or no key would break every job file.
+        return backend
     except Exception as error:  # A third party's code may raise anything.
         raise InputError(f"The {kind} {name!r} cannot be loaded: {error}. Reinstall it.") from error

@@ -13,6 +13,16 @@ from typing import Protocol, runtime_checkable
 from ckptorch.sdk.scheduler import Submission
 from ckptorch.spec.model import JobSpec
 
+__all__ = [
+    "EXIT_UNFIT",
+    "UPLOAD_TIME_FILE",
+    "PackedSubmission",
+    "PortableEngine",
+    "RemoteFiles",
+    "Transfer",
+    "TransferScheduler",
+]
+
 EXIT_UNFIT = 69
 """The exit status on a node that cannot run ckptorch itself, though another node might."""
 
