@@ -3,14 +3,14 @@
 import os
 import re
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from ckptorch.sdk import wait_until
+from ckptorch.sdk import send_signal, wait_until
 
 _SHELL = re.compile(r"(a|ba|da|k|mk|z|t?c|bsd-c)?sh\d*|busybox")
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
@@ -41,12 +41,6 @@ def find_handlers(processes: Sequence[psutil.Process], number: int) -> list[Proc
     handling = [node for node in _process_tree(processes) if _handles_signal(node, number)]
     candidates = [node for node in handling if not node.is_shell] or handling
     return [node for node in candidates if not any(up in candidates for up in node.ancestors())]
-
-
-def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.send_signal(number)
 
 
 def stop(processes: Sequence[psutil.Process]) -> bool:

@@ -5,24 +5,9 @@ import time
 
 import psutil
 
-from ckptorch.sdk import (
-    STATE_VARIABLE,
-    EngineError,
-    ImageReader,
-    ImageWriter,
-    Readiness,
-    Stage,
-    describe_status,
-    wait_until,
-)
-from ckptorch_signal.processes import (
-    ProcessNode,
-    SaveRequest,
-    find_handlers,
-    reads_pipe,
-    send_signal,
-    stop,
-)
+from ckptorch import sdk
+from ckptorch.sdk import STATE_VARIABLE, EngineError, describe_status, send_signal, wait_until
+from ckptorch_signal.processes import ProcessNode, SaveRequest, find_handlers, reads_pipe, stop
 from ckptorch_signal.program import Program, StateListing
 
 # How long a save waits for the program to install a handler before it fails.
@@ -46,7 +31,7 @@ _WARN_AFTER_S = 300.0
 class SignalSession:
     """For a program that saves and exits on a signal, and is then started again."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: sdk.Stage) -> None:
         self._stage = stage
         self._program = Program(stage)
         self._signal = signal.Signals[f"SIG{stage.spec.signal.send}"]
@@ -64,10 +49,10 @@ class SignalSession:
     def start(self) -> None:
         self._launch(resume=False)
 
-    def restore(self, image: ImageReader, timeout: float) -> None:
+    def restore(self, image: sdk.ImageReader, timeout: float) -> None:
         self._launch(resume=True)
 
-    def proceed(self) -> Readiness:
+    def proceed(self) -> sdk.Readiness:
         if self._saved:
             if not self._save_reported:
                 self._save_reported = True
@@ -77,7 +62,7 @@ class SignalSession:
         is_ready = self._handler_seen or self._program.age_s > _STARTUP_TIMEOUT_S
         return "ready" if is_ready else "unready"
 
-    def freeze(self, image: ImageWriter, timeout: float) -> None:
+    def freeze(self, image: sdk.ImageWriter, timeout: float) -> None:
         """Adds nothing to the image: the core saves the state directory with the job's files."""
         timeout = self._program.save_timeout_s(timeout)
         if not wait_until(self._signal_and_check_saved, timeout, _POLL_S):
@@ -222,7 +207,7 @@ class PeriodicSession:
 
     restart_s = 0.0
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: sdk.Stage) -> None:
         self._stage = stage
         self._program = Program(stage)
         self._committed: StateListing = {}
@@ -236,10 +221,10 @@ class PeriodicSession:
     def start(self) -> None:
         self._launch(resume=False)
 
-    def restore(self, image: ImageReader, timeout: float) -> None:
+    def restore(self, image: sdk.ImageReader, timeout: float) -> None:
         self._launch(resume=True)
 
-    def proceed(self) -> Readiness:
+    def proceed(self) -> sdk.Readiness:
         if self._captured is not None:  # Not earlier, because a failed commit is retried.
             self._committed, self._captured = self._captured, None
         if not (obstacle := self._current_obstacle()):
@@ -250,7 +235,7 @@ class PeriodicSession:
             self._stage.warn(f"There is nothing to checkpoint yet: {obstacle}")
         return "unready"
 
-    def freeze(self, image: ImageWriter, timeout: float) -> None:
+    def freeze(self, image: sdk.ImageWriter, timeout: float) -> None:
         if not wait_until(self._stop_if_saved, self._program.save_timeout_s(_QUIET_TIMEOUT_S), 0.1):
             raise EngineError(self._obstacle or "the program's processes do not stop")
 

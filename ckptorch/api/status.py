@@ -1,7 +1,7 @@
 """Looking at many jobs, once or for a long time."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -31,32 +31,29 @@ def _with_trials(sweep: JobDirectory, status: Status) -> Status:
     return replace(status, trials=tuple(results.statuses.values()), best=results.best)
 
 
-def survey(paths: Sequence[Path], queues: Queues) -> tuple[list[Status], list[str]]:
-    """The jobs that can be read, and what is wrong with the others."""
-    jobs, problems = [], []
+def survey(paths: Sequence[Path], problems: list[str], queues: Queues) -> list[Status]:
+    """The jobs that can be read. What is wrong with the others is added to `problems`, once."""
+    jobs = []
     for path in paths:
         try:
             jobs.append(glance(path))
         except (CkptorchError, OSError) as error:
-            problems.append(str(error))
-    return statuses(jobs, queues), problems
+            problems += {str(error)}.difference(problems)
+    return statuses(jobs, queues)
 
 
 def follow(paths: Sequence[Path]) -> Iterator[list[Status]]:
     """The jobs' statuses, again and again. In the last, none is queued or running."""
-    queues = Queues()
-    for _ in ticks():
-        found = statuses([glance(path) for path in paths], queues)
-        yield found
-        if not any(status.state in ACTIVE for status in found):
-            return
+    return until_idle(lambda queues: statuses([glance(path) for path in paths], queues))
 
 
-def ticks() -> Iterator[None]:
+def until_idle(look: Callable[[Queues], list[Status]]) -> Iterator[list[Status]]:
     """Quick at first. Later, or if each look is costly, slow enough to spare a file server."""
-    began = time.monotonic()
+    began, queues = time.monotonic(), Queues()
     while True:
         before = time.process_time()
-        yield
+        yield (found := look(queues))
+        if not any(status.state in ACTIVE for status in found):
+            return
         nap = min(_SHORTEST_NAP_S + (time.monotonic() - began) / 100, _LONGEST_NAP_S)
         time.sleep(max(nap, 4 * min(time.process_time() - before, _LONGEST_NAP_S)))

@@ -5,10 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ckptorch.api.create import (
-    already_ended,
-    open_or_create,
-)
+from ckptorch.api.create import already_ended, open_or_create
 from ckptorch.api.job import Job
 from ckptorch.control import queueing
 from ckptorch.control.actions import discard

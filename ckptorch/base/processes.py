@@ -7,9 +7,11 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from msgspec import Struct
 
 _TERMINAL_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -55,6 +57,12 @@ def python_command(module: str, *arguments: str | Path) -> tuple[str, ...]:
     """A command that calls `module.main`. With `-m`, a user's random.py could hide Python's."""
     code = f"import sys; sys.path = list(filter(None, sys.path)); import {module} as m; m.main()"
     return (sys.executable, "-c", code, *map(str, arguments))
+
+
+def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def describe_status(status: int) -> str:

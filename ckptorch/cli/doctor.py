@@ -34,11 +34,7 @@ def doctor(on_node: bool, overrides: tuple[str, ...], as_json: bool) -> None:
     """
     job = sample_job(overrides)
     scheduler = choose_scheduler(job)
-    findings = chain(
-        try_engines(job),
-        try_schedulers(),
-        _try_nodes(job) if on_node else (),
-    )
+    findings = chain(try_engines(job), try_schedulers(), _try_nodes(job) if on_node else ())
     found = list(findings) if as_json else print_findings(findings)
     engine = first_working(found, "node" if on_node else "engine")
     if as_json:

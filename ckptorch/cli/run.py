@@ -12,25 +12,18 @@ import click
 
 from ckptorch.api.run import run_job
 from ckptorch.base.units import format_duration
-from ckptorch.cli.arguments import (
-    JobCommand,
-    JobSource,
-    dry_run_option,
-    job_source,
-    json_option,
-    warn_of_unread_stdin,
-)
+from ckptorch.cli import arguments
 from ckptorch.cli.logs import Follower
 from ckptorch.cli.terminal import note, say, silence
 from ckptorch.errors import InputError
 from ckptorch.record import index
 
 
-@click.command(cls=JobCommand)
-@job_source
-@dry_run_option
-@json_option
-def run(source: JobSource, dry_run: bool, as_json: bool) -> None:
+@click.command(cls=arguments.JobCommand)
+@arguments.job_source
+@arguments.dry_run_option
+@arguments.json_option
+def run(source: arguments.JobSource, dry_run: bool, as_json: bool) -> None:
     """Run one allocation here, in the foreground: start the job, or go on with it.
 
     Ctrl-C saves the job before it exits. Inside your own batch job, this finds the deadline and
@@ -50,7 +43,7 @@ def run(source: JobSource, dry_run: bool, as_json: bool) -> None:
         say(f"# In {spec.workdir}{limit}, as the job {index.home(base) / spec.name}:")
         say(spec.command if isinstance(spec.command, str) else shlex.join(spec.command))
         return
-    warn_of_unread_stdin(stat.S_IFIFO)
+    arguments.warn_of_unread_stdin(stat.S_IFIFO)
     logging.basicConfig(level=logging.INFO, handlers=[_LogToStderr()])
     with _OutputEcho() as echo:
         status = run_job(spec, base, lambda job: echo.start(job.path))

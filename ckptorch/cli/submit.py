@@ -4,18 +4,7 @@ import sys
 import click
 
 from ckptorch.api.submit import describe_submission, submit_job, submit_tasks
-from ckptorch.cli import views
-from ckptorch.cli.arguments import (
-    JobCommand,
-    JobSource,
-    command_words,
-    dry_run_option,
-    job_source,
-    json_option,
-    unchecked_option,
-    wait_option,
-    warn_of_unread_stdin,
-)
+from ckptorch.cli import arguments, views
 from ckptorch.cli.terminal import count, is_terminal, note, say
 from ckptorch.cli.waiting import show_statuses, wait_and_exit
 from ckptorch.control.status import glance
@@ -23,13 +12,15 @@ from ckptorch.record import index
 from ckptorch.record.index import as_argument
 
 
-@click.command(cls=JobCommand)
-@job_source
-@wait_option
-@dry_run_option
-@json_option
-@unchecked_option
-def submit(source: JobSource, wait: bool, dry_run: bool, as_json: bool, unchecked: bool) -> None:
+@click.command(cls=arguments.JobCommand)
+@arguments.job_source
+@arguments.wait_option
+@arguments.dry_run_option
+@arguments.json_option
+@arguments.unchecked_option
+def submit(
+    source: arguments.JobSource, wait: bool, dry_run: bool, as_json: bool, unchecked: bool
+) -> None:
     """Hand a job to its scheduler, which carries it across allocations to its end.
 
     A job of that name that is unfinished goes on from its last checkpoint.
@@ -47,8 +38,8 @@ def submit(source: JobSource, wait: bool, dry_run: bool, as_json: bool, unchecke
         (say if is_terminal(sys.stdout) else click.echo)(description)
         return
     spec, base = source.resolve()
-    if command_words():
-        warn_of_unread_stdin(stat.S_IFIFO, stat.S_IFREG)
+    if arguments.command_words():
+        arguments.warn_of_unread_stdin(stat.S_IFIFO, stat.S_IFREG)
     if spec.array:
         jobs = submit_tasks(spec, base, check_engine=not unchecked)
         note(f"Submitted {spec.name}, an array of {count(len(jobs), 'task')}.")

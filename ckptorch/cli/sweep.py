@@ -4,14 +4,7 @@ from pathlib import Path
 import click
 
 from ckptorch.api.submit import submit_job
-from ckptorch.cli import views
-from ckptorch.cli.arguments import (
-    dry_run_option,
-    json_option,
-    set_option,
-    unchecked_option,
-    wait_option,
-)
+from ckptorch.cli import arguments, views
 from ckptorch.cli.terminal import count, note, say, show_json
 from ckptorch.cli.waiting import show_statuses, wait_and_exit
 from ckptorch.control.status import glance
@@ -24,11 +17,11 @@ _MAX_TRIALS_SHOWN = 10
 
 @click.command()
 @click.argument("file", metavar="SWEEP.yaml", type=click.Path(readable=False, path_type=Path))
-@set_option
-@wait_option
-@dry_run_option
-@json_option
-@unchecked_option
+@arguments.set_option
+@arguments.wait_option
+@arguments.dry_run_option
+@arguments.json_option
+@arguments.unchecked_option
 def sweep(
     file: Path,
     overrides: tuple[str, ...],

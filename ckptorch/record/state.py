@@ -4,7 +4,6 @@ from msgspec import Struct
 
 from ckptorch.record import events as e
 
-FINISHED = ("completed", "failed", "cancelled", "stopped")
 _HISTORY = 8
 
 

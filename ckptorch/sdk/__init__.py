@@ -1,7 +1,14 @@
 """All that an engine or a scheduler may import. See docs/internals/backends.md."""
 
 from ckptorch.base.durable import open_private, write_atomically
-from ckptorch.base.processes import Identity, describe_status, log_tail, python_command, wait_until
+from ckptorch.base.processes import (
+    Identity,
+    describe_status,
+    log_tail,
+    python_command,
+    send_signal,
+    wait_until,
+)
 from ckptorch.base.units import MIB, MINUTE, format_duration, parse_duration
 from ckptorch.errors import (
     EXIT_UNFINISHED,
@@ -88,6 +95,7 @@ __all__ = [
     "open_private",
     "parse_duration",
     "python_command",
+    "send_signal",
     "shown_id",
     "wait_until",
     "write_atomically",

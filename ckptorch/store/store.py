@@ -9,23 +9,7 @@ from pathlib import Path
 
 from ckptorch.base.durable import sync_directory
 from ckptorch.errors import DamagedError
-from ckptorch.store.fileio import (
-    make_private_directory,
-    map_batches,
-    read_at,
-    run_batches,
-    write_at,
-)
-from ckptorch.store.formats import (
-    Blob,
-    Chunk,
-    Manifest,
-    chunks_of,
-    digest_of,
-    manifest_numbers,
-    manifest_path,
-    read_manifest,
-)
+from ckptorch.store import fileio, formats
 from ckptorch.store.garbage import collect_garbage
 from ckptorch.store.reader import UNREADABLE, LostChunkError, Packs, Reader
 from ckptorch.store.writer import Writer
@@ -42,7 +26,7 @@ class Store:
 
     def numbers(self) -> list[int]:
         """The committed checkpoints in ascending order, damaged or not."""
-        return manifest_numbers(self._directory)
+        return formats.manifest_numbers(self._directory)
 
     def document(self, number: int) -> bytes:
         return self._manifest(number).document
@@ -51,36 +35,38 @@ class Store:
         """Reads every pack's index, so call it before the job is paused."""
         return Writer(self._packs.reload(), self._staging, self._count)
 
-    def stream(self, blob: Blob, share: float = 1.0) -> Iterator[bytes]:
+    def stream(self, blob: formats.Blob, share: float = 1.0) -> Iterator[bytes]:
         """The blob's chunks in order, each verified before it is given out.
 
         Streams that are read at the same time divide the cores by their `share`.
         """
-        batches = map_batches(self._read, chunks_of(blob.chunks), share)
+        batches = fileio.map_batches(self._read, formats.chunks_of(blob.chunks), share)
         with self._explaining_lost_chunks(), closing(batches):
             for batch in batches:
                 self._count(sum(map(len, batch)))
                 yield from batch
 
-    def matching_prefix(self, blob: Blob, fd: int) -> int:
+    def matching_prefix(self, blob: formats.Blob, fd: int) -> int:
         """How many leading bytes of the file equal the blob, in whole chunks. Reads no pack."""
 
-        def first_difference(batch: list[Chunk]) -> int | None:
+        def first_difference(batch: list[formats.Chunk]) -> int | None:
             for digest, length, offset in batch:
-                if digest_of(read_at(fd, length, offset)) != digest:
+                if formats.digest_of(fileio.read_at(fd, length, offset)) != digest:
                     return offset
             return None
 
-        with closing(map_batches(first_difference, chunks_of(blob.chunks))) as offsets:
+        with closing(
+            fileio.map_batches(first_difference, formats.chunks_of(blob.chunks))
+        ) as offsets:
             return next((offset for offset in offsets if offset is not None), blob.size)
 
-    def write_from(self, blob: Blob, fd: int, offset: int) -> None:
+    def write_from(self, blob: formats.Blob, fd: int, offset: int) -> None:
         """Write the blob from a chunk boundary on. The file is neither truncated nor synced."""
-        chunks = [chunk for chunk in chunks_of(blob.chunks) if chunk.offset >= offset]
+        chunks = [chunk for chunk in formats.chunks_of(blob.chunks) if chunk.offset >= offset]
         if offset != (chunks[0].offset if chunks else blob.size):
             raise ValueError(f"{offset} is not a chunk boundary of the blob.")
         with self._explaining_lost_chunks():
-            run_batches(partial(self._write, fd), chunks)
+            fileio.run_batches(partial(self._write, fd), chunks)
 
     def verify(self, number: int, *, skip_new: bool = False) -> None:
         """Read and hash the checkpoint's chunks; with `skip_new`, only those it did not store."""
@@ -89,18 +75,21 @@ class Store:
         skipped = manifest.new_packs if skip_new else []
         chunks = (
             chunk
-            for chunk in chunks_of(manifest.chunks)
+            for chunk in formats.chunks_of(manifest.chunks)
             if not skipped or catalog.trusted_pack(chunk.digest) not in skipped
         )
         # Go on past the first damage, so that the next checkpoint avoids all of it.
-        lost = [digest for batch in map_batches(self._find_lost, chunks) for digest in batch]
+        lost = [digest for batch in fileio.map_batches(self._find_lost, chunks) for digest in batch]
         if lost:
             raise self._damage_error(lost[0])
 
     def copy_checkpoint(self, number: int, directory: Path) -> None:
         """Copy a checkpoint into a new store. Files never change, so hard links will do."""
-        make_private_directory(directory)
-        for path in (*self._directory.glob("*.pack"), manifest_path(self._directory, number)):
+        fileio.make_private_directory(directory)
+        for path in (
+            *self._directory.glob("*.pack"),
+            formats.manifest_path(self._directory, number),
+        ):
             try:
                 os.link(path, directory / path.name)
             except OSError:
@@ -114,33 +103,33 @@ class Store:
         if not self._directory.exists():
             return
         for number in numbers:
-            manifest_path(self._directory, number).unlink(missing_ok=True)
+            formats.manifest_path(self._directory, number).unlink(missing_ok=True)
         # No crash may bring back a manifest whose chunks are gone.
         sync_directory(self._directory)
         collect_garbage(self._packs)
 
-    def _manifest(self, number: int) -> Manifest:
+    def _manifest(self, number: int) -> formats.Manifest:
         try:
-            return read_manifest(self._directory, number)
+            return formats.read_manifest(self._directory, number)
         except OSError as error:
             if error.errno not in UNREADABLE:
                 raise
-            path = manifest_path(self._directory, number)
+            path = formats.manifest_path(self._directory, number)
             raise DamagedError(f"{path} cannot be read: {error.strerror}.") from error
 
-    def _read(self, batch: list[Chunk]) -> list[bytes]:
+    def _read(self, batch: list[formats.Chunk]) -> list[bytes]:
         with closing(Reader(self._packs)) as reader:
             return [reader.read(chunk.digest) for chunk in batch]
 
-    def _write(self, fd: int, batch: list[Chunk]) -> None:
+    def _write(self, fd: int, batch: list[formats.Chunk]) -> None:
         for chunk, data in zip(batch, self._read(batch), strict=True):
-            write_at(fd, data, chunk.offset)
+            fileio.write_at(fd, data, chunk.offset)
             self._count(len(data))
 
     def _count(self, size: int) -> None:
         self.moved_bytes += size
 
-    def _find_lost(self, batch: list[Chunk]) -> list[bytes]:
+    def _find_lost(self, batch: list[formats.Chunk]) -> list[bytes]:
         with closing(Reader(self._packs)) as reader:
             return [chunk.digest for chunk in batch if reader.find(chunk.digest) is None]
 

@@ -15,19 +15,9 @@ import msgspec
 from ckptorch.base import host
 from ckptorch.base.durable import write_atomically
 from ckptorch.errors import DamagedError
+from ckptorch.store import formats
 from ckptorch.store.chunking import Chunker
 from ckptorch.store.fileio import make_private_directory, read_at, run_batches, write_at
-from ckptorch.store.formats import (
-    CHUNK_RECORD,
-    Blob,
-    Chunk,
-    Manifest,
-    blob_of,
-    chunks_of,
-    digest_of,
-    encode_manifest,
-    manifest_path,
-)
 from ckptorch.store.pack import SUSPECT, PackWriter, compress, dirty_limit, looks_compressible
 from ckptorch.store.reader import Catalog
 
@@ -92,7 +82,7 @@ class _Staging:
             return staged.source
         assert self._file
         chunk = read_at(self._file.fileno(), staged.length, staged.source)
-        if digest_of(chunk) != staged.digest:
+        if formats.digest_of(chunk) != staged.digest:
             raise DamagedError(f"Data staged in {self._directory} was damaged. Check that disk.")
         return chunk
 
@@ -141,29 +131,29 @@ class Writer:
         if not self._committed:
             self._pack.discard()
 
-    def add_stream(self, fd: int) -> Blob:
+    def add_stream(self, fd: int) -> formats.Blob:
         """Read a blocking pipe or file to its end. Many threads may do so at once."""
-        return self._count(blob_of(self._chunker.read_stream(fd, self._add_chunks)))
+        return self._count(formats.blob_of(self._chunker.read_stream(fd, self._add_chunks)))
 
-    def add_file(self, fd: int, size: int, *, extends: Blob | None = None) -> Blob:
+    def add_file(self, fd: int, size: int, *, extends: formats.Blob | None = None) -> formats.Blob:
         """Read the first `size` bytes, trusting that they start with `extends`."""
         head = b""
         if extends and extends.size <= size:
-            known = list(takewhile(self._is_stored, chunks_of(extends.chunks)))
+            known = list(takewhile(self._is_stored, formats.chunks_of(extends.chunks)))
             if extends.size < size:
                 # The last chunk ended with the file, not at a cut. Reading it again gives the
                 # same chunks as reading everything, however small the appends.
-                known = known[: len(extends.chunks) // CHUNK_RECORD.size - 1]
+                known = known[: len(extends.chunks) // formats.CHUNK_RECORD.size - 1]
             self._reference(known)
-            head = extends.chunks[: len(known) * CHUNK_RECORD.size]
-        tail = self._chunker.read_range(fd, blob_of(head).size, size, self._add_chunks)
-        return self._count(blob_of(head + tail))
+            head = extends.chunks[: len(known) * formats.CHUNK_RECORD.size]
+        tail = self._chunker.read_range(fd, formats.blob_of(head).size, size, self._add_chunks)
+        return self._count(formats.blob_of(head + tail))
 
-    def reuse(self, blob: Blob) -> bool:
+    def reuse(self, blob: formats.Blob) -> bool:
         """Keep an earlier blob in this checkpoint, unless part of it is missing or suspect."""
-        if not all(map(self._is_stored, chunks_of(blob.chunks))):
+        if not all(map(self._is_stored, formats.chunks_of(blob.chunks))):
             return False
-        self._reference(chunks_of(blob.chunks))
+        self._reference(formats.chunks_of(blob.chunks))
         self._count(blob)
         return True
 
@@ -172,7 +162,7 @@ class Writer:
         self._chunker.close()  # An `add_*` that raised may have left chunks on their way.
         if self._failure:
             raise self._failure
-        path = manifest_path(self._directory, number)
+        path = formats.manifest_path(self._directory, number)
         if path.exists():
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
         self._failure = ValueError("A writer commits only once.")
@@ -180,7 +170,7 @@ class Writer:
         self._staging.close()
         packs = [self._pack.path] if self._pack.finish() else []
         self._check_reused_packs()
-        encoded = encode_manifest(self._manifest(document, packs))
+        encoded = formats.encode_manifest(self._manifest(document, packs))
         make_private_directory(self._directory)
         try:
             write_atomically(path, encoded)
@@ -195,13 +185,13 @@ class Writer:
         new_files = tuple(map(str, (path, *packs)))
         return Stored(self._logical_bytes, self._pack.size + len(encoded), new_files)
 
-    def _manifest(self, document: bytes, packs: list[Path]) -> Manifest:
+    def _manifest(self, document: bytes, packs: list[Path]) -> formats.Manifest:
         chunks = bytearray()  # Joining would hold an object for every chunk.
         for digest, length in self._lengths.items():
-            chunks += CHUNK_RECORD.pack(digest, length)
+            chunks += formats.CHUNK_RECORD.pack(digest, length)
         self._lengths.clear()
         names = [pack.name for pack in packs]
-        return Manifest(document, bytes(chunks), names, sorted(self._reused_packs))
+        return formats.Manifest(document, bytes(chunks), names, sorted(self._reused_packs))
 
     def _add_chunks(self, chunks: list[memoryview]) -> bytes:
         if self._failure:
@@ -209,8 +199,8 @@ class Writer:
         records = bytearray()
         try:
             for chunk in chunks:
-                digest = digest_of(chunk)
-                records += CHUNK_RECORD.pack(digest, len(chunk))
+                digest = formats.digest_of(chunk)
+                records += formats.CHUNK_RECORD.pack(digest, len(chunk))
                 if self._claim(digest, len(chunk)):
                     self._store(digest, chunk)
         except BaseException as error:
@@ -242,15 +232,15 @@ class Writer:
             stored = compress(chunk) if staged.compressible else chunk
             self._pack.append(staged.digest, staged.length, stored)
 
-    def _is_stored(self, chunk: Chunk) -> bool:
+    def _is_stored(self, chunk: formats.Chunk) -> bool:
         return chunk.digest in self._lengths or bool(self._catalog.trusted_pack(chunk.digest))
 
-    def _reference(self, chunks: Iterable[Chunk]) -> None:
+    def _reference(self, chunks: Iterable[formats.Chunk]) -> None:
         for chunk in chunks:
             if self._claim(chunk.digest, chunk.length):
                 self._failure = DamagedError("A pack proved damaged during the save. Save again.")
 
-    def _count(self, blob: Blob) -> Blob:
+    def _count(self, blob: formats.Blob) -> formats.Blob:
         with self._lock:
             self._logical_bytes += blob.size
         return blob

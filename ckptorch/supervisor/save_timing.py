@@ -12,7 +12,6 @@ from ckptorch.record.events import Planned, Saved
 from ckptorch.record.journal import Journal
 from ckptorch.record.state import State
 from ckptorch.spec.model import CheckpointPolicy, JobSpec
-from ckptorch.supervisor import save_timing
 from ckptorch.supervisor.retry import Stop
 from ckptorch.supervisor.stop_watcher import StopWatcher
 
@@ -173,7 +172,7 @@ class SavePlanner:
         """Until the last save has to begin."""
         stops = []
         if deadline := self._watcher.deadline:
-            stops.append(save_timing.time_to_stop(deadline, self._margin_s, self._running_since))
+            stops.append(time_to_stop(deadline, self._margin_s, self._running_since))
         if (total_s := self._spec.limits.total_time_s) is not None:
             stops.append(self._watcher.began + total_s - self._journal.state.used_s)
         return max(min(stops) - time.monotonic(), 0) if stops else None

@@ -18,7 +18,7 @@ from ckptorch.sdk.batch import Queues
 from ckptorch.spec.model import Sweep
 from ckptorch.supervisor.retry import Stop
 from ckptorch.supervisor.workload import Context, Outcome, SaveResult, Stopped, Workload
-from ckptorch.sweep import sampling, space
+from ckptorch.sweep import sampling
 from ckptorch.sweep.policies import Decision, Exhaustive, New, Policy
 from ckptorch.sweep.policies.asha import Asha, rungs
 from ckptorch.sweep.policies.median import Median
@@ -145,15 +145,13 @@ class Controller(Workload):
                 yield decision
                 continue
             if parent := decision.parent:
-                mutable, chance = (
-                    sweep.policy.mutable or sweep.space,
-                    Random(f"{sweep.seed}/{index}"),
-                )
-                params = space.perturb(sweep.space, parent.params, mutable, chance)
+                mutable = sweep.policy.mutable or sweep.space
+                chance = Random(f"{sweep.seed}/{index}")
+                params = sampling.perturb(sweep.space, parent.params, mutable, chance)
             elif sweep.sampler == "tpe":
                 params = sampling.suggest(sweep, self._trials, index)
             else:
-                params = space.sample(sweep, index)
+                params = sampling.sample(sweep, index)
             name = trial_id(self.job.name, index)
             yield Created(name, params, decision.until, parent.id if parent else None)
             index += 1

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from ckptorch.control.status import TrialStatus
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
-from ckptorch.sweep.space import typed
-from ckptorch.sweep.trials import SweepLog, Trial
+from ckptorch.sweep.trials import SweepLog, Trial, typed
 
 
 class Results:

@@ -22,8 +22,8 @@ from ckptorch.spec.model import JobSpec, Sweep
 from ckptorch.store import Store
 from ckptorch.supervisor.retry import fallback_point
 from ckptorch.sweep.metrics import Reader
-from ckptorch.sweep.space import sample, typed
-from ckptorch.sweep.trials import SweepLog, Trial
+from ckptorch.sweep.sampling import sample
+from ckptorch.sweep.trials import SweepLog, Trial, typed
 
 _PARAMS = "params.json"
 _OWNER = "CKPTORCH_SWEEP"

@@ -3,7 +3,9 @@
 The records are stored, so a field is never renamed or removed.
 """
 
+import json
 import math
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,12 +17,22 @@ from msgspec import Struct
 from ckptorch.base.durable import RecordLog
 from ckptorch.record.events import Phase
 from ckptorch.spec.model import Metric
-from ckptorch.sweep.space import Params
 
 FORMAT = 1
+_JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
+Params = dict[str, str]
+"""As the command gets them."""
 Point = tuple[float, float]
 """A step, and the metric's value there."""
+
+
+def typed(params: Params) -> dict[str, str | int | float | bool]:
+    """For JSON: what reads as a number or a truth value is one."""
+    return {
+        name: json.loads(text) if _JSON_SCALAR.fullmatch(text) else text
+        for name, text in params.items()
+    }
 
 
 class _Change(Struct, frozen=True, tag_field="change", tag=str.lower):

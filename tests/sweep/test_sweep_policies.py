@@ -7,12 +7,12 @@ from random import Random
 import pytest
 
 from ckptorch.spec.model import Dimension, JobSpec, Metric, Policy, Sweep
-from ckptorch.sweep import space
+from ckptorch.sweep import sampling
 from ckptorch.sweep.policies import New
 from ckptorch.sweep.policies.asha import Asha, rungs
 from ckptorch.sweep.policies.median import Median
 from ckptorch.sweep.policies.pbt import Pbt
-from ckptorch.sweep.trials import Allowed, Closed, Dismissed, Trial
+from ckptorch.sweep.trials import Allowed, Closed, Dismissed, Trial, typed
 
 
 def trial(name, *losses, until=None, **fields):
@@ -122,7 +122,7 @@ def test_pbt_does_not_clone_a_trial_that_stopped_unsaved():
 def test_a_narrow_range_is_kept_to_and_used():
     dimensions = {"beta": Dimension("uniform", ("0.999999", "0.9999999"))}
     sweep = Sweep(JobSpec("j", "true", "/"), dimensions, Metric("m"), 20)
-    drawn = {float(space.sample(sweep, index)["beta"]) for index in range(20)}
+    drawn = {float(sampling.sample(sweep, index)["beta"]) for index in range(20)}
     assert len(drawn) == 20 and 0.999999 <= min(drawn) < max(drawn) <= 0.9999999
 
 
@@ -130,7 +130,7 @@ def test_a_clones_parameter_is_resampled_one_time_in_four_and_otherwise_scaled()
     dimensions = {"x": Dimension("uniform", ("0", "1000")), "fixed": Dimension("int", ("1", "9"))}
     chance = Random(0)
     clones = [
-        space.perturb(dimensions, {"x": "10", "fixed": "5"}, ["x"], chance) for _ in range(4000)
+        sampling.perturb(dimensions, {"x": "10", "fixed": "5"}, ["x"], chance) for _ in range(4000)
     ]
     seen = Counter(clone["x"] for clone in clones)
     assert [seen["8"] / 4000, seen["12"] / 4000] == pytest.approx([0.375, 0.375], abs=0.025)
@@ -146,13 +146,13 @@ def test_samples_cover_the_grid_and_follow_the_seed():
 
     def samples(seed):
         sweep = Sweep(JobSpec("j", "true", "/"), dimensions, Metric("m"), 600, seed=seed)
-        return [space.sample(sweep, index) for index in range(600)]
+        return [sampling.sample(sweep, index) for index in range(600)]
 
     assert len({(each["a"], each["b"]) for each in samples(0)[:6]}) == 6
     assert samples(0) == samples(0) != samples(1)
     decades = Counter(math.floor(math.log10(float(each["lr"]))) for each in samples(0))
     assert decades.keys() == {-4, -3, -2} and min(decades.values()) > 160
-    assert space.typed({"a": "010", "b": "1e-3", "c": "true"}) == {
+    assert typed({"a": "010", "b": "1e-3", "c": "true"}) == {
         "a": "010",
         "b": 0.001,
         "c": True,
