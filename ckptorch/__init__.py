@@ -16,30 +16,15 @@ from ckptorch.errors import (
 )
 
 __all__ = [
-    "CheckpointInfo",
-    "CkptorchError",
-    "DamagedError",
-    "EngineError",
-    "FormatError",
-    "InputError",
-    "Job",
-    "SchedulerError",
-    "Status",
-    "TrialStatus",
-    "WorkerStatus",
-    "submit",
-    "submit_array",
-]
+    "submit", "submit_array", "Job", "Status", "CheckpointInfo", "TrialStatus", "WorkerStatus",
+    "CkptorchError", "DamagedError", "EngineError", "FormatError", "InputError", "SchedulerError",
+]  # fmt: skip
 
 # Every process of ckptorch imports this file, and few need these.
-_MODULES = {
-    "CheckpointInfo": "control.status",
-    "Job": "api.job",
-    "Status": "control.status",
-    "TrialStatus": "control.status",
-    "WorkerStatus": "control.status",
-    "submit": "api.submit",
-    "submit_array": "api.submit",
+_LAZY = {
+    "api.job": ("Job",),
+    "api.submit": ("submit", "submit_array"),
+    "control.status": ("CheckpointInfo", "Status", "TrialStatus", "WorkerStatus"),
 }
 
 if TYPE_CHECKING:
@@ -49,9 +34,10 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"ckptorch.{_MODULES[name]}"), name)
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(import_module(f"ckptorch.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
         return __all__

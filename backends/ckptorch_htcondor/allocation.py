@@ -8,21 +8,15 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from ckptorch.sdk import (
-    EXIT_UNFINISHED,
-    Allocation,
-    Outlook,
-    SchedulerError,
-    Submission,
-    wait_until,
-)
+from ckptorch import sdk
+from ckptorch.sdk import Outlook, SchedulerError, Submission, wait_until
 from ckptorch.sdk.transfer import UPLOAD_TIME_FILE
 from ckptorch_htcondor import pool
 from ckptorch_htcondor.chirp import Chirp
 from ckptorch_htcondor.submit_file import AVOID_ATTRIBUTE, EVICTION_SIGNAL, START_VARIABLE, quote
 
 
-def enclosing_allocation() -> Allocation | None:
+def enclosing_allocation() -> sdk.Allocation | None:
     ad = _read_ad("_CONDOR_JOB_AD")
     if "clusterid" not in ad:
         return None
@@ -90,7 +84,7 @@ class UserAllocation(_Allocation):
         return Outlook(self._remaining_s())
 
     def requeue(self, submission: Submission) -> str:
-        status = str(EXIT_UNFINISHED)
+        status = str(sdk.EXIT_UNFINISHED)
         if self._ad.get("successcheckpointexitcode") == status:
             return self.id
         if submission.directory.resolve().is_relative_to(Path(_sandbox()).resolve()):

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from ckptorch.sdk import send_signal, wait_until
+from ckptorch.sdk import wait_until
+from ckptorch.sdk.engine_tools import send_signal
 
 _SHELL = re.compile(r"(a|ba|da|k|mk|z|t?c|bsd-c)?sh\d*|busybox")
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)

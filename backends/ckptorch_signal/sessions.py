@@ -6,7 +6,8 @@ import time
 import psutil
 
 from ckptorch import sdk
-from ckptorch.sdk import STATE_VARIABLE, EngineError, describe_status, send_signal, wait_until
+from ckptorch.sdk import STATE_VARIABLE, EngineError, describe_status, wait_until
+from ckptorch.sdk.engine_tools import send_signal
 from ckptorch_signal.processes import ProcessNode, SaveRequest, find_handlers, reads_pipe, stop
 from ckptorch_signal.program import Program, StateListing
 

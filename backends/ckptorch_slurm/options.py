@@ -5,20 +5,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from ckptorch.sdk import MINUTE, InputError, JobSpec, format_duration
-from ckptorch.sdk.keys import (
-    COMMA_ADVICE,
-    LIST_SCHEMA,
-    WORD,
-    Key,
-    Kind,
-    Node,
-    Options,
-    duration,
-    items,
-    line,
-    text,
-)
+from ckptorch.sdk import MINUTE, InputError, JobSpec, format_duration, keys
+from ckptorch.sdk.keys import COMMA_ADVICE, WORD, Key, Kind, Node, Options, items, line, text
 
 
 def _partitions(node: Node) -> str | None:
@@ -54,14 +42,14 @@ def _sbatch_words(value: str, *, whole: bool) -> list[str]:
         raise InputError(f"{value!r} has an open quote or a stray backslash. Mend it") from None
 
 
-_PARTITION = Key(Kind(_partitions, LIST_SCHEMA), "One partition, or several.", ("queue",))
+_PARTITION = Key(Kind(_partitions, keys.LIST_SCHEMA), "One partition, or several.", ("queue",))
 _TIME_MIN = Key(
-    duration({"auto": "auto"}, bare_unit_s=MINUTE),
+    keys.duration({"auto": "auto"}, bare_unit_s=MINUTE),
     "The shortest allocation to accept: auto or a duration. A bare number is minutes.",
     suffix="_s",
 )
 _OPTIONS = Key(
-    Kind(_sbatch_options, LIST_SCHEMA), "More options for sbatch.", ("constraint", "gres")
+    Kind(_sbatch_options, keys.LIST_SCHEMA), "More options for sbatch.", ("constraint", "gres")
 )
 
 

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from ckptorch import sdk
-from ckptorch.sdk import EngineError, InputError, format_duration, send_signal, wait_until
+from ckptorch.sdk import EngineError, InputError, format_duration, wait_until
+from ckptorch.sdk.engine_tools import send_signal
 from ckptorch_stan import arguments
 from ckptorch_stan.driver import FORMAT, Fit, Workspace
 

@@ -130,9 +130,8 @@ def resume_tasks(tasks: Sequence[Job]) -> list[Job]:
     for job in sorted(idle, key=lambda job: job.spec.array.tasks if job.spec.array else ()):
         spec = job.spec
         wishes = (spec.scheduler, spec.walltime_s, spec.resources, spec.options, spec.workdir)
-        groups[job.path.with_suffix("") if spec.array else job.path, repr(wishes)].append(
-            (job, spec)
-        )
+        array = job.path.with_suffix("") if spec.array else job.path
+        groups[array, repr(wishes)].append((job, spec))
     for group in groups.values():
         queueing.enqueue_array(group, choose_scheduler(group[0][1]))
     return [Job(job.path) for job in idle]

@@ -28,12 +28,7 @@ Progress = Callable[[str], None]
 
 
 def check_job(
-    spec: JobSpec,
-    *,
-    cycles: int,
-    time_s: float,
-    writable: Sequence[str] | None,
-    progress: Progress,
+    spec: JobSpec, *, cycles: int, time_s: float, writable: Sequence[str] | None, progress: Progress
 ) -> Report:
     """`time_s` limits a plain run. If `writable` is None, the program runs without a sandbox."""
     if spec.workers:

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -20,17 +20,8 @@ from msgspec.structs import replace
 
 from ckptorch.base import durable
 from ckptorch.base.paths import remove_tree
-from ckptorch.base.processes import describe_status, python_command, wait_until
-from ckptorch.check.run import (
-    ListWritten,
-    Output,
-    Outputs,
-    Problem,
-    Run,
-    RunPlan,
-    Stamp,
-    stamps_below,
-)
+from ckptorch.base.processes import describe_status, python_command, send_signal, wait_until
+from ckptorch.check.run import ListWritten, Output, Outputs, Problem, Run, RunPlan, stamps_below
 from ckptorch.errors import CkptorchError, InputError
 from ckptorch.record import events as e
 from ckptorch.record.events import narrate
@@ -173,7 +164,9 @@ def _run_plain(job: JobDirectory, plan: RunPlan, outputs: Outputs) -> Run:
         stage.launch(env=variables)
         began, stops = time.monotonic(), 0
         while stops < plan.stops and not let_run(plan.slice_s):
-            _suspend(container.processes(), plan.stop_s)
+            send_signal(container.processes(), signal.SIGSTOP)
+            time.sleep(plan.stop_s)
+            send_signal(container.processes(), signal.SIGCONT)
             stops += 1
         let_run(plan.timeout_s)
         run.elapsed_s = time.monotonic() - began
@@ -185,14 +178,6 @@ def _run_plain(job: JobDirectory, plan: RunPlan, outputs: Outputs) -> Run:
 
 def _has_only_grown(name: str, before: dict[str, Output], now: dict[str, Output]) -> bool:
     return name in now and now[name].head.startswith(before[name].head)
-
-
-def _suspend(processes: list[psutil.Process], seconds: float) -> None:
-    for number, wait_s in ((signal.SIGSTOP, seconds), (signal.SIGCONT, 0)):
-        for process in processes:
-            with suppress(psutil.Error):
-                process.send_signal(number)
-        time.sleep(wait_s)
 
 
 def _run_cycles(job: JobDirectory, plan: RunPlan, outputs: Outputs) -> Run:
@@ -215,7 +200,7 @@ class _Cycles:
         self._journal = job.journal()
         self._run = Run()
         self._running_since: float | None = None
-        self._stamps_at_stop: dict[str, Stamp] = {}
+        self._stamps_at_stop: object = None
         self._unsaved_since: float | None = None
         """None while a save is under way."""
 
@@ -226,9 +211,9 @@ class _Cycles:
             self._run_allocation(is_last=cycle == self._plan.stops)
             if run.problem or state.phase != "paused":
                 break
-            self._stamps_at_stop = self._outputs.stamps()
+            self._stamps_at_stop = stamps = self._outputs.stamps()
             if cycle == 0:
-                run.sizes_at_first_save = {n: size for n, (size, _) in self._stamps_at_stop.items()}
+                run.sizes_at_first_save = {n: size for n, (size, _) in stamps.items()}
         if state.phase == "failed" and state.exit_code is None:
             self._fail(state.reason or "")
         run.status, run.warnings = state.exit_code, state.warnings

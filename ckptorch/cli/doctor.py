@@ -4,7 +4,7 @@ from itertools import chain
 
 import click
 
-from ckptorch.api.doctor import Diagnosis, probes, try_engines, try_schedulers
+from ckptorch.api.doctor import Diagnosis, Probe, probes, try_engines, try_schedulers
 from ckptorch.api.submit import resolve
 from ckptorch.cli.arguments import json_option, set_option
 from ckptorch.cli.terminal import join, note, say, show_json, styled
@@ -58,9 +58,7 @@ def _try_nodes(job: JobSpec) -> Iterator[Diagnosis]:
     with probes(job) as submitted:
         note("Waiting for the test jobs. Ctrl-C cancels them.")
         found = follow_jobs([probe.job.directory for probe in submitted])
-        diagnoses = [
-            probe.diagnosis(status) for probe, status in zip(submitted, found, strict=True)
-        ]
+        diagnoses = list(map(Probe.diagnosis, submitted, found))
     yield from diagnoses
 
 

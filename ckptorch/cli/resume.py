@@ -4,15 +4,8 @@ import click
 
 from ckptorch import Job
 from ckptorch.api.submit import resume_tasks
-from ckptorch.cli import views
-from ckptorch.cli.arguments import (
-    for_each,
-    is_one_job,
-    json_option,
-    names_argument,
-    select_jobs,
-    wait_option,
-)
+from ckptorch.cli import arguments, views
+from ckptorch.cli.arguments import for_each, is_one_job, select_jobs
 from ckptorch.cli.terminal import count, note
 from ckptorch.cli.waiting import show_statuses, wait_and_exit
 from ckptorch.control.status import glance
@@ -20,10 +13,10 @@ from ckptorch.errors import InputError
 
 
 @click.command()
-@names_argument
+@arguments.names_argument
 @click.option("--from", "number", metavar="N", type=int, help="Go on from checkpoint N.")
-@wait_option
-@json_option
+@arguments.wait_option
+@arguments.json_option
 def resume(names: tuple[str, ...], number: int | None, wait: bool, as_json: bool) -> None:
     """Queue jobs again, to go on from their last good checkpoints."""
     paths = select_jobs(names)
@@ -35,9 +28,8 @@ def resume(names: tuple[str, ...], number: int | None, wait: bool, as_json: bool
         chosen = select_jobs([name])
         if is_one_job([name], chosen):
             Job(chosen[0]).resume(number)
-            note(
-                f"Resumed {chosen[0].name} on {views.scheduler_and_id(glance(chosen[0])[1].state)}."
-            )
+            where = views.scheduler_and_id(glance(chosen[0])[1].state)
+            note(f"Resumed {chosen[0].name} on {where}.")
         else:
             _resume_array(chosen)
 

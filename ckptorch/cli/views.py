@@ -41,26 +41,21 @@ def outcome(status: Status) -> Styled:
     """Say how a job ended or why it stopped, and what the user can do next."""
     totals = f" after {count(status.allocations, 'allocation')}" if status.allocations else ""
     rows = [*_failure_rows(status), *_next_command_rows(status)]
-    return _with_workers_or_trials(_block(join(headline(status), totals), rows), status)
+    return _block(join(headline(status), totals), rows, status)
 
 
 def details(status: Status) -> Styled:
-    rows = [
-        *_failure_rows(status),
-        *_checkpoint_rows(status),
-        *_allocation_rows(status),
-        *_settings_rows(status),
-    ]
+    rows = [*_main_rows(status), *_settings_rows(status)]
     rows += [("warning", styled(warning, "yellow")) for warning in status.warnings]
     rows += [("directory", status.dir), *_next_command_rows(status)]
-    return _with_workers_or_trials(_block(headline(status), rows), status)
+    return _block(headline(status), rows, status)
 
 
 def live_summary(status: Status) -> Styled:
     """A block that is short enough to redraw below the events of a job that is being followed."""
-    rows = [*_failure_rows(status), *_checkpoint_rows(status), *_allocation_rows(status)]
+    rows = _main_rows(status)
     rows += [("output", line) for line in last_lines(Path(status.dir, "stdout"), 1)]
-    return _with_workers_or_trials(_block(headline(status), rows), status)
+    return _block(headline(status), rows, status)
 
 
 def table(statuses: Sequence[Status]) -> Styled:
@@ -78,7 +73,9 @@ def _states(states: Iterable[str]) -> Styled:
     return join(*(styled(f"{n} {state}", _COLOURS.get(state)) for state, n in counts), by=", ")
 
 
-def _with_workers_or_trials(block: Styled, status: Status) -> Styled:
+def _block(title: Styled, facts: Sequence[Row], status: Status) -> Styled:
+    """The facts under a title, and then a table of the job's workers or best trials."""
+    block = join(title, *(join(f"  {label:<12}", value) for label, value in facts), by="\n")
     rows: list[Sequence[object]] = []
     if status.workers:
         rows = [("RANK", "STATE", "RESTORES", "DEATHS", "NODE")]
@@ -118,6 +115,10 @@ def _table_row(status: Status, label: str) -> list[object]:
 
 def _state(status: Status) -> Styled:
     return styled(status.activity or status.state, _COLOURS.get(status.state))
+
+
+def _main_rows(status: Status) -> list[Row]:
+    return [*_failure_rows(status), *_checkpoint_rows(status), *_allocation_rows(status)]
 
 
 def _failure_rows(status: Status) -> Iterator[Row]:
@@ -176,13 +177,8 @@ def _settings_rows(status: Status) -> Iterator[Row]:
         yield "scheduler", f"{status.scheduler} {status.scheduler_id or ''}"
 
 
-def _next_command_rows(status: Status) -> Iterator[Row]:
-    if status.next_command:
-        yield "next", styled(status.next_command, bold=True)
-
-
-def _block(title: Styled, rows: Sequence[Row]) -> Styled:
-    return join(title, *(join(f"  {label:<12}", value) for label, value in rows), by="\n")
+def _next_command_rows(status: Status) -> list[Row]:
+    return [("next", styled(status.next_command, bold=True))] if status.next_command else []
 
 
 def _seconds(seconds: float | None) -> str:

@@ -41,10 +41,8 @@ class Member:
         self, whole: JobDirectory, name: str, node: str, step: Sequence[str], master: str
     ) -> None:
         """`step` is what starts a program on `node`."""
-        spec, path = (
-            _own_spec(whole, name, master),
-            worker_layout.member_directory(whole.path, name),
-        )
+        spec = _own_spec(whole, name, master)
+        path = worker_layout.member_directory(whole.path, name)
         if JobDirectory.exists_at(path):
             self.job = JobDirectory(path)
             self.job.update(spec)

@@ -150,9 +150,8 @@ def _place_members(job: JobDirectory, allocation: Allocation | None) -> list[Mem
     workers = job.spec.workers
     assert workers
     spread = allocation if workers.nodes > 1 and isinstance(allocation, Spread) else None
-    nodes = (
-        spread.nodes() if spread else [getattr(allocation, "node", None) or socket.gethostname()]
-    )
+    here = getattr(allocation, "node", None) or socket.gethostname()
+    nodes = spread.nodes() if spread else [here]
     if len(nodes) < workers.nodes:
         raise InputError(
             f"workers.nodes is {workers.nodes}, but this allocation has {len(nodes)}. "

@@ -14,28 +14,8 @@ from typing import Any
 from ckptorch.base.units import MINUTE
 from ckptorch.errors import InputError
 from ckptorch.jobfile.names import check_name, plain_spaces
-from ckptorch.sdk import registry
-from ckptorch.spec.kinds import (
-    COMMA_ADVICE,
-    LIST_SCHEMA,
-    PATH,
-    PATTERNS,
-    SCRIPT,
-    SIZE,
-    TEXT_SCHEMA,
-    WORD,
-    Key,
-    Kind,
-    choice,
-    duration,
-    integer,
-    items,
-    line,
-    one_of,
-    table,
-    text,
-    word,
-)
+from ckptorch.sdk import keys, registry
+from ckptorch.sdk.keys import PATH, PATTERNS, SCRIPT, Key, Kind, duration, integer, items, line
 from ckptorch.spec.model import Array
 from ckptorch.spec.tree import Node, Text, did_you_mean
 
@@ -45,7 +25,7 @@ _TASK_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?")
 
 
 def _command(node: Node) -> str | tuple[str, ...]:
-    program, *arguments = [text(item) for item in items(node)] or [""]
+    program, *arguments = [keys.text(item) for item in items(node)] or [""]
     if not program.strip():
         raise InputError("it names no program. Write it like `python train.py`")
     if isinstance(node, Text):
@@ -94,7 +74,7 @@ def _array(node: Node) -> Array:
 def _check_variable(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         advice = "Write `NAME: value`, with only letters, digits and _ in NAME"
-        raise InputError(f"{name!r} cannot name a variable. {advice}. {COMMA_ADVICE}")
+        raise InputError(f"{name!r} cannot name a variable. {advice}. {keys.COMMA_ADVICE}")
 
 
 def _backend(kind: str) -> Kind:
@@ -102,17 +82,17 @@ def _backend(kind: str) -> Kind:
     known = ("auto", *registry.names(kind))
 
     def read(node: Node) -> str:
-        name = word(node)
+        name = keys.word(node)
         return name.lower() if name.lower() in known else name
 
     return Kind(read, {"type": ("string",), "examples": known})
 
 
-_NAME = Kind(lambda node: check_name(plain_spaces(text(node))), TEXT_SCHEMA)
-_COMMAND = Kind(_command, {**LIST_SCHEMA, "minItems": 1})
-_ENVIRONMENT = table(_check_variable, text)
+_NAME = Kind(lambda node: check_name(plain_spaces(keys.text(node))), keys.TEXT_SCHEMA)
+_COMMAND = Kind(_command, {**keys.LIST_SCHEMA, "minItems": 1})
+_ENVIRONMENT = keys.table(_check_variable, keys.text)
 _SIGNAL = Kind(_signal, {"type": ("string", "integer"), "examples": ("USR1", "TERM")})
-_ARRAY = Kind(_array, {**LIST_SCHEMA, "examples": ("1-100%10", "1,3,5", "0-20:4")})
+_ARRAY = Kind(_array, {**keys.LIST_SCHEMA, "examples": ("1-100%10", "1,3,5", "0-20:4")})
 
 
 _AUTO = {"auto": "auto"}
@@ -133,17 +113,17 @@ CORE_KEYS = {
         ("time", "time_limit"),
         suffix="_s",
     ),
-    "profile": Key(WORD, "A named set of defaults: your own, your site's or a shipped one."),
+    "profile": Key(keys.WORD, "A named set of defaults: your own, your site's or a shipped one."),
     "array": Key(_ARRAY, "Tasks, as for sbatch --array. Each sees CKPTORCH_TASK."),
     "workers.count": Key(integer(1, 4096), "How many copies of the command run. Each sees RANK."),
     "workers.recovery": Key(
-        one_of("worker", "group"), "Whether a worker that dies is restored alone, or with all."
+        keys.one_of("worker", "group"), "Whether a worker that dies is restored alone, or with all."
     ),
     "workers.leader": Key(_COMMAND, "A command that starts before the workers."),
     "workers.nodes": Key(integer(1, 4096), "How many nodes the workers are spread over."),
     "resources.cpus": Key(integer(1, 65536), "CPU cores.", ("cores", "cpus_per_task")),
     "resources.memory": Key(
-        SIZE, "Memory. G is 2^30; a bare number is MiB.", ("mem", "ram"), suffix="_bytes"
+        keys.SIZE, "Memory. G is 2^30; a bare number is MiB.", ("mem", "ram"), suffix="_bytes"
     ),
     "resources.gpus": Key(integer(0, 1024), "GPUs."),
     "checkpoint.every": Key(
@@ -157,7 +137,7 @@ CORE_KEYS = {
     ),
     "checkpoint.keep": Key(integer(1, 1_000_000), "How many checkpoints are kept."),
     "checkpoint.rehearse": Key(
-        choice("auto", "always", "never", yes="always", no="never"),
+        keys.choice("auto", "always", "never", yes="always", no="never"),
         "Whether a checkpoint is proven by a trial restore.",
     ),
     "checkpoint.files": Key(PATTERNS, "Globs: more files to save and roll back with the job."),

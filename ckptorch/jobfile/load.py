@@ -5,7 +5,7 @@ For each key, the first of these that sets it wins: `--set`, the job, its profil
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,10 @@ from ckptorch.base.units import format_duration
 from ckptorch.errors import InputError
 from ckptorch.jobfile.keys import CORE_KEYS, job_keys
 from ckptorch.jobfile.names import name_for_command, valid_name
-from ckptorch.jobfile.settings import (
-    Keys,
-    Overrides,
-    Setting,
-    Settings,
-    apply_overrides,
-    read_settings,
-)
+from ckptorch.jobfile.settings import Overrides, Setting, Settings, apply_overrides, read_settings
 from ckptorch.jobfile.yaml_reader import read_file
 from ckptorch.sdk import registry
+from ckptorch.sdk.keys import Key
 from ckptorch.spec.model import JobSpec, Workers
 from ckptorch.spec.tree import Node, Place, Table, did_you_mean, from_python, is_null
 
@@ -62,12 +56,6 @@ def name_in_file(path: Path) -> str:
 
 def _is_sweep(root: Node) -> bool:
     return isinstance(root, Table) and any(key.value == "space" for key, _ in root.entries)
-
-
-def job_from_command(command: Sequence[str], workdir: Path, overrides: Overrides = ()) -> JobSpec:
-    """The job that runs `command` as is, in `workdir`."""
-    words = command if isinstance(command, str) else tuple(command)
-    return _resolve(from_python({"command": words}, Place("command line")), workdir, overrides)
 
 
 def job_from_mapping(
@@ -111,7 +99,9 @@ def without_nulls(settings: Settings) -> dict[str, Setting]:
     return {name: setting for name, setting in settings.items() if setting}
 
 
-def nested_fields(settings: Mapping[str, Setting], keys: Keys, base: Path) -> dict[str, Any]:
+def nested_fields(
+    settings: Mapping[str, Setting], keys: Mapping[str, Key], base: Path
+) -> dict[str, Any]:
     """Turn dotted keys into nested dictionaries, with the field names of `spec.model`."""
     fields: dict[str, Any] = {}
     for name, setting in settings.items():

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from ckptorch.errors import InputError
 from ckptorch.jobfile.yaml_reader import read_value
 from ckptorch.sdk import registry
-from ckptorch.spec.kinds import PATH, Key
+from ckptorch.sdk.keys import PATH, Key
 from ckptorch.spec.tree import Node, Place, Table, Text, did_you_mean, from_python, is_null
 
 

@@ -12,19 +12,14 @@ import msgspec
 from msgspec.structs import replace
 
 from ckptorch.errors import InputError
+from ckptorch.jobfile import load
 from ckptorch.jobfile.keys import backend_keys, job_keys
-from ckptorch.jobfile.load import (
-    check_backend_options,
-    job_from_settings,
-    nested_fields,
-    without_nulls,
-)
 from ckptorch.jobfile.names import valid_name
 from ckptorch.jobfile.placeholders import fill_command
 from ckptorch.jobfile.settings import Overrides, Setting, Settings, apply_overrides, read_settings
 from ckptorch.jobfile.yaml_reader import read_file
 from ckptorch.sdk import registry
-from ckptorch.spec.kinds import TEXT_SCHEMA, Key, Kind, integer, items, line, one_of, text
+from ckptorch.sdk.keys import TEXT_SCHEMA, Key, Kind, integer, items, line, one_of, text
 from ckptorch.spec.model import JobSpec, Sweep
 from ckptorch.spec.tree import Node, Place, Table, Text, did_you_mean, is_null
 
@@ -119,17 +114,17 @@ def load_sweep(path: Path, overrides: Overrides = ()) -> JobSpec:
     path = Path(os.path.expanduser(path))
     root = _expand_shorthand(read_file(path))
     keys = _all_keys()
-    given = without_nulls(apply_overrides(read_settings(root, keys), overrides, keys))
+    given = load.without_nulls(apply_overrides(read_settings(root, keys), overrides, keys))
     name = str(given.pop("name").value) if "name" in given else valid_name(path.stem)
-    trial = job_from_settings(_pop_section("job.", given), root.place, path.parent, name)
+    trial = load.job_from_settings(_pop_section("job.", given), root.place, path.parent, name)
     defaults: Settings = {
         "command": Setting(("ckptorch", "sweep", path.name), root.place),
         "scheduler": Setting("local", root.place),
     }
     own = defaults | _pop_section("controller.", given)
-    controller = job_from_settings(own, root.place, path.parent, name)
+    controller = load.job_from_settings(own, root.place, path.parent, name)
     job = replace(controller, sweep=_make_sweep(trial, given, root.place))
-    check_backend_options(job, given, root.place)
+    load.check_backend_options(job, given, root.place)
     return job
 
 
@@ -152,7 +147,7 @@ def _pop_section(prefix: str, given: dict[str, Setting]) -> Settings:
 
 
 def _make_sweep(trial: JobSpec, given: Mapping[str, Setting], top: Place) -> Sweep:
-    fields = nested_fields(given, SWEEP_KEYS, Path())
+    fields = load.nested_fields(given, SWEEP_KEYS, Path())
     if "space" not in fields:
         raise top.error("there is no space. Add one, such as `space: {lr: {uniform: [0, 1]}}`")
     if "metric.name" not in given:

@@ -108,7 +108,7 @@ def step_chart(title: str, curves: Sequence[Curve], marked_steps: Sequence[float
 
 
 def share_bar(shares: Mapping[str, float]) -> Element:
-    """`shares` maps styles to fractions that add to_y to 1."""
+    """`shares` maps styles to fractions that add up to 1."""
     bars, left = [], 0.0
     for style, share in shares.items():
         bars.append(tag("rect", x=left, width=share * _WIDTH, height=28, class_=style))

@@ -1,14 +1,7 @@
 """All that an engine or a scheduler may import. See docs/internals/backends.md."""
 
 from ckptorch.base.durable import open_private, write_atomically
-from ckptorch.base.processes import (
-    Identity,
-    describe_status,
-    log_tail,
-    python_command,
-    send_signal,
-    wait_until,
-)
+from ckptorch.base.processes import Identity, describe_status, log_tail, python_command, wait_until
 from ckptorch.base.units import MIB, MINUTE, format_duration, parse_duration
 from ckptorch.errors import (
     EXIT_UNFINISHED,
@@ -52,51 +45,16 @@ from ckptorch.sdk.scheduler import (
 from ckptorch.spec.model import Array, JobSpec
 
 __all__ = [
-    "ALIVE",
-    "EXIT_UNFINISHED",
-    "MARK",
-    "MIB",
-    "MINUTE",
-    "STATE_VARIABLE",
-    "Allocation",
-    "Array",
-    "ArrayScheduler",
-    "CkptorchError",
-    "DamagedError",
-    "Ending",
-    "Engine",
-    "EngineError",
-    "Finding",
-    "Held",
-    "Identity",
-    "ImageReader",
-    "ImageWriter",
-    "InputError",
-    "Installable",
-    "Installation",
-    "JobSpec",
-    "Objection",
-    "Outlook",
-    "Placement",
-    "QueueState",
-    "Readiness",
-    "Scheduler",
+    # Engines
+    "Engine", "Installable", "Installation", "Objection", "Trait", "Traits", "STATE_VARIABLE",
+    "Session", "SelfSaving", "Readiness", "Stage", "ImageReader", "ImageWriter",
+    # Schedulers
+    "Scheduler", "ArrayScheduler", "Submission", "Finding", "QueueState", "Held", "ALIVE",
+    "Allocation", "Placement", "Spread", "Outlook", "Ending", "MARK", "shown_id", "EXIT_UNFINISHED",
+    # Jobs and errors
+    "JobSpec", "Array", "CkptorchError", "DamagedError", "EngineError", "InputError",
     "SchedulerError",
-    "SelfSaving",
-    "Session",
-    "Spread",
-    "Stage",
-    "Submission",
-    "Trait",
-    "Traits",
-    "describe_status",
-    "format_duration",
-    "log_tail",
-    "open_private",
-    "parse_duration",
-    "python_command",
-    "send_signal",
-    "shown_id",
-    "wait_until",
-    "write_atomically",
-]
+    # Processes, files and units
+    "Identity", "describe_status", "log_tail", "python_command", "wait_until",
+    "open_private", "write_atomically", "MIB", "MINUTE", "format_duration", "parse_duration",
+]  # fmt: skip

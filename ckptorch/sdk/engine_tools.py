@@ -19,19 +19,13 @@ from ckptorch.base.durable import decode as decode_record
 from ckptorch.base.durable import encode as encode_record
 from ckptorch.base.open_files import OpenFiles
 from ckptorch.base.paths import is_within
+from ckptorch.base.processes import send_signal
 from ckptorch.sdk.engine import ImageWriter, Installation, Objection
 
 __all__ = [
-    "SEMAPHORES_LIBRARY",
-    "FifoDrain",
-    "Fingerprint",
-    "decode_record",
-    "encode_record",
-    "files_being_written",
-    "find_installations",
-    "gpu_objection",
-    "unix_server",
-]
+    "find_installations", "gpu_objection", "SEMAPHORES_LIBRARY", "FifoDrain", "unix_server",
+    "send_signal", "files_being_written", "Fingerprint", "encode_record", "decode_record",
+]  # fmt: skip
 
 SEMAPHORES_LIBRARY = native.SEMAPHORES
 """Preload this into a job, so that its named POSIX semaphores survive in a process image."""

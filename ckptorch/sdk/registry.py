@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from ckptorch.errors import InputError
 from ckptorch.sdk.engine import Engine
+from ckptorch.sdk.keys import Options
 from ckptorch.sdk.scheduler import Scheduler
-from ckptorch.spec.kinds import Options
 
 
 def engine(name: str) -> Engine:

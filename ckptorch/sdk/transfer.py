@@ -14,14 +14,9 @@ from ckptorch.sdk.scheduler import Submission
 from ckptorch.spec.model import JobSpec
 
 __all__ = [
-    "EXIT_UNFIT",
-    "UPLOAD_TIME_FILE",
-    "PackedSubmission",
-    "PortableEngine",
-    "RemoteFiles",
-    "Transfer",
-    "TransferScheduler",
-]
+    "TransferScheduler", "Transfer", "PackedSubmission", "RemoteFiles", "EXIT_UNFIT",
+    "UPLOAD_TIME_FILE", "PortableEngine",
+]  # fmt: skip
 
 EXIT_UNFIT = 69
 """The exit status on a node that cannot run ckptorch itself, though another node might."""

@@ -1,1 +1,1 @@
-"""A job as typed values, and the kinds of value that a job-file key can take."""
+"""A job as typed values, and the tree of text from which they are read."""

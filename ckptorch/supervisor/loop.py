@@ -132,9 +132,7 @@ class Loop:
     def _conclude(self, outcome: Outcome, *, restored: bool) -> e.Ended | None:
         match outcome:
             case Stopped(stop, number, error):
-                return (
-                    self._after_stop(self._watcher.stop() or stop, number, error) if stop else None
-                )
+                return stop and self._after_stop(self._watcher.stop() or stop, number, error)
             case Exited(status):
                 return self._if_killed_by_stop(status) or self._after_exit(status, restored)
             case e.Setback():

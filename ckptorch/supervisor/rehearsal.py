@@ -71,10 +71,8 @@ class Rehearsals:
         if not self._process:
             return None
         if self._process.poll() is None:
-            if (
-                min(host.memory_headroom(), host.free_bytes(self._job.checkpoints))
-                < _OWN_MEMORY / 2
-            ):
+            room = min(host.memory_headroom(), host.free_bytes(self._job.checkpoints))
+            if room < _OWN_MEMORY / 2:
                 self.abort()
             return None
         verdict = rehearsal.read_verdict(self._finish())

@@ -55,6 +55,9 @@ class SaveCalledOffError(CkptorchError):
     """The checkpoint must not be committed, and another try would be no better."""
 
 
+_SAVE_ERRORS = (EngineError, DamagedError, RewrittenError, SaveCalledOffError, OSError)
+
+
 class Saver:
     def __init__(
         self,
@@ -92,13 +95,7 @@ class Saver:
                 if tries > 1:
                     before_commit()
                 return self._try(is_last, before_commit, on_durable)
-            except (
-                EngineError,
-                DamagedError,
-                RewrittenError,
-                SaveCalledOffError,
-                OSError,
-            ) as error:
+            except _SAVE_ERRORS as error:
                 self.error, self.engine_failed = explain(error), isinstance(error, EngineError)
                 is_full = isinstance(error, OSError) and error.errno in NO_ROOM
                 hopeless = is_full or isinstance(error, SaveCalledOffError)

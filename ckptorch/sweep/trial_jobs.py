@@ -17,7 +17,7 @@ from ckptorch.record import events as e
 from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory, View, fix_view
 from ckptorch.record.journal import Journal, log
 from ckptorch.sdk import registry
-from ckptorch.spec.kinds import PATTERNS
+from ckptorch.sdk.keys import PATTERNS
 from ckptorch.spec.model import JobSpec, Sweep
 from ckptorch.store import Store
 from ckptorch.supervisor.retry import fallback_point

@@ -7,14 +7,13 @@ import re
 import shutil
 import sys
 import tarfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import BinaryIO
 
-from ckptorch.base.durable import open_private
+from ckptorch.base.durable import open_atomically
 from ckptorch.sdk import registry
 from ckptorch.sdk.transfer import PortableEngine
 
@@ -48,20 +47,6 @@ def engine_directories() -> dict[str, Path]:
         for name, engine in registry.engines().items()
         if isinstance(engine, PortableEngine) and (directory := engine.portable_directory())
     }
-
-
-@contextmanager
-def open_atomically(path: Path) -> Iterator[BinaryIO]:
-    """Opens a new private file, which appears at `path` once it is complete."""
-    draft = path.with_name(f".{os.urandom(6).hex()}.tmp")
-    try:
-        with open(draft, "xb", opener=open_private) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _write_archive(trees: dict[str, Path], path: Path) -> None:
@@ -119,10 +104,8 @@ def _top_level_names(library: metadata.Distribution) -> list[str]:
 def _own_metadata() -> dict[str, str]:
     lines = []
     for group in _GROUPS:
-        lines += [
-            f"[{group}]",
-            *(f"{p.name} = {p.value}" for p in metadata.entry_points(group=group)),
-        ]
+        lines.append(f"[{group}]")
+        lines += [f"{each.name} = {each.value}" for each in metadata.entry_points(group=group)]
     return {
         "METADATA": f"Name: ckptorch\nVersion: {metadata.version('ckptorch')}\n",
         "entry_points.txt": "\n".join([*lines, ""]),

@@ -10,13 +10,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from ckptorch.base import durable
+from ckptorch.base.durable import open_atomically
 from ckptorch.base.processes import python_command
 from ckptorch.errors import InputError
 from ckptorch.record.jobdir import DEFAULT_HOME, JobDirectory
 from ckptorch.sdk import registry
 from ckptorch.sdk.scheduler import Submission
 from ckptorch.sdk.transfer import EXIT_UNFIT, PackedSubmission, Transfer, TransferScheduler
-from ckptorch.transfer.bundle import engine_directories, open_atomically, write_bundle
+from ckptorch.transfer.bundle import engine_directories, write_bundle
 
 FORMAT = 1
 INPUTS, _BUNDLE, _PLAN = "inputs.tar", "runtime.tar.gz", "order.json"
@@ -96,13 +97,12 @@ def _write_files(job: JobDirectory, workdir: str, transfer: Transfer, scheduler:
     # Saved processes may be halfway through reading the inputs, so those must not change.
     is_packed = (folder / _PLAN).exists() and read_plan(folder).inputs == transfer.inputs
     if not (is_packed and job.journal().state.has_saved_work):
-        inputs = _find_inputs(transfer.inputs, workdir, f"{scheduler}.inputs")
+        key = f"{scheduler}.inputs"
+        inputs = _find_inputs(transfer.inputs, workdir, key)
         try:
             _archive_inputs(inputs, folder / INPUTS, skipped=[job.path, job.checkpoints])
         except OSError as error:
-            raise InputError(
-                f"{scheduler}.inputs cannot be packed for the node: {error}"
-            ) from error
+            raise InputError(f"{key} cannot be packed for the node: {error}") from error
     write_bundle(folder / _BUNDLE, job.path.parent)
     plan = TransferPlan(str(job.path), str(job.checkpoints), workdir, **vars(transfer))
     durable.write_atomically(folder / _PLAN, durable.encode(plan, FORMAT))

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from ckptorch.cli.init import starter_job_file
 from ckptorch.errors import InputError
-from ckptorch.jobfile.load import SHIPPED_PROFILES, job_from_command, job_from_mapping, load_job
-from ckptorch.jobfile.starter import starter_job_file
+from ckptorch.jobfile.load import SHIPPED_PROFILES, job_from_mapping, load_job
 
 
 def test_overrides_win_key_by_key(load):
@@ -98,7 +98,7 @@ def test_profile_mistakes(refusal, tmp_path):
 def test_a_command_names_its_job(command, name, tmp_path):
     workdir = tmp_path / "$odd ~"
     workdir.mkdir()
-    job = job_from_command(command.split(), workdir)
+    job = job_from_mapping({"command": command.split()}, workdir)
     assert (job.name, job.command, job.workdir) == (name, tuple(command.split()), str(workdir))
 
 
