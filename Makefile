@@ -12,7 +12,7 @@ help: ## list these targets
 	@sed -n 's/:.*## /\t/p' Makefile | grep '^[a-z]' | expand -t 16
 
 setup: ## install everything but the container
-	$(RUN) scripts/setup criu slurm workloads cmdstan
+	$(RUN) scripts/setup criu slurm gridengine workloads cmdstan
 
 demo: ## carry a program across several allocations
 	$(RUN) scripts/setup python

@@ -8,9 +8,10 @@ import sys
 import click
 
 from support.condor_daemons import CondorPool
+from support.gridengine_daemons import GridEngineCluster
 from support.slurm_daemons import SlurmCluster
 
-CLUSTERS = {"slurm": SlurmCluster, "htcondor": CondorPool}
+CLUSTERS = {"slurm": SlurmCluster, "gridengine": GridEngineCluster, "htcondor": CondorPool}
 
 
 @click.command()
@@ -21,7 +22,7 @@ def main(scheduler, settings, command):
     """Start a cluster, run COMMAND or a shell against it, and stop the cluster."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     del os.environ["PYTHONPATH"]
-    os.environ.update(SLURM_CONF=os.devnull, CONDOR_CONFIG=os.devnull)
+    os.environ.update(SLURM_CONF=os.devnull, CONDOR_CONFIG=os.devnull, SGE_ROOT=os.devnull)
     with CLUSTERS[scheduler](*settings) as cluster:
         for name, value in cluster.env.items():
             click.echo(f"The cluster is up until this command ends: {name}={value}", err=True)

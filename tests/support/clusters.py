@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from support.condor_daemons import CondorPool
+from support.gridengine_daemons import GridEngineCluster
 from support.needs import require
 from support.slurm_daemons import SlurmCluster
 
@@ -13,6 +14,13 @@ from support.slurm_daemons import SlurmCluster
 def slurm_cluster():
     require("slurm")
     with SlurmCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def gridengine_cluster():
+    require("gridengine")
+    with GridEngineCluster() as cluster:
         yield cluster
 
 

@@ -15,6 +15,7 @@ from ckptorch_criu.install import installed_criu
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CMDSTAN_PREFIX = CHECKOUT / ".tools" / "cmdstan"
+GRIDENGINE_PREFIX = CHECKOUT / ".tools" / "gridengine"
 RELEASE = "cfd4361c758d4856dc065f54da9c4f2ce29d64fa"
 # scripts/setup exports the release, for a test user who cannot read the git history.
 RELEASE_ARCHIVE = CHECKOUT / ".tools" / f"release-{RELEASE[:7]}.tar"
@@ -42,6 +43,10 @@ _NEEDS = {
     "container": ("CKPTORCH_TEST_CONTAINER" in os.environ, "run `make test-container`"),
     "criu": (installed_criu() or _programs("criu"), "run `ckptorch setup`"),
     "dmtcp": (shutil.which("dmtcp_launch"), "put DMTCP on PATH"),
+    "gridengine": (
+        (GRIDENGINE_PREFIX / "ready").exists() and "CKPTORCH_TEST_CONTAINER" not in os.environ,
+        "run `make setup`, and test outside the container",
+    ),
     "htcondor": (
         _programs("condor_master") and find_spec("htcondor2"),
         "run `make test-container`",
