@@ -2,10 +2,8 @@ import os
 
 import pytest
 
-pytest_plugins = [
-    f"support.{name}"
-    for name in ("needs", "clusters", "cmdstan", "jobs", "counter", "release", "slurm_jobs")
-]
+_SUPPORT = "needs clusters cmdstan jobs counter release slurm_jobs gridengine_jobs"
+pytest_plugins = [f"support.{name}" for name in _SUPPORT.split()]
 
 
 def pytest_configure():
@@ -19,5 +17,6 @@ def pytest_configure():
     os.environ["SLURM_CONF"] = os.devnull
     os.environ["CONDOR_CONFIG"] = os.devnull
     for name in list(os.environ):
-        if name != "SLURM_CONF" and name.startswith(("SLURM_", "SBATCH_", "_CONDOR_")):
+        if name != "SLURM_CONF" and name.startswith(("SLURM_", "SBATCH_", "_CONDOR_", "SGE_")):
             del os.environ[name]
+    os.environ["SGE_ROOT"] = os.devnull

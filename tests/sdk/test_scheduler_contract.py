@@ -7,7 +7,7 @@ from ckptorch.sdk.testing import Driver, SchedulerContract
 from support.needs import require
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("criu")]
-CASES = ["local", "slurm", "slurm through pyslurm", "htcondor"]
+CASES = ["local", "slurm", "slurm through pyslurm", "htcondor", "gridengine"]
 
 
 @pytest.fixture(params=CASES)
@@ -23,6 +23,8 @@ def driver(request):
             )
     if scheduler == "htcondor":
         user.env.update(request.getfixturevalue("condor_pool").env)
+    if scheduler == "gridengine":
+        user.env.update(request.getfixturevalue("gridengine_cluster").env)
     keys = {"scheduler": scheduler, "engine": "criu", "htcondor": {"transfer": False}}
     with Driver(user.dir, keys, user.env) as driver:
         yield driver
