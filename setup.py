@@ -14,11 +14,15 @@ PROGRAMS = {
 LIBRARIES = {
     "ckptorch.native.libsemaphores": "ckptorch/native/semaphores.c",
     "ckptorch.native.libtracker": "ckptorch/native/tracker.c",
-    "ckptorch_criu.libpolls": "backends/ckptorch_criu/polls.c",
+    "ckptorch_criu.libcputime": "backends/ckptorch_criu/cputime.c",
+    "ckptorch_criu.libevents": "backends/ckptorch_criu/events.c",
+    "ckptorch_criu.libplugin": "backends/ckptorch_criu/plugin.c",
     "ckptorch_criu.libshm": "backends/ckptorch_criu/shm.c",
+    "ckptorch_criu.libwaits": "backends/ckptorch_criu/waits.c",
     "ckptorch_dmtcp.libattributes": "backends/ckptorch_dmtcp/attributes.c",
     "ckptorch_dmtcp.libcompat": "backends/ckptorch_dmtcp/compat.c",
     "ckptorch_dmtcp.libguard": "backends/ckptorch_dmtcp/guard.c",
+    "ckptorch_dmtcp.liboutsiders": "backends/ckptorch_dmtcp/outsiders.c",
     "ckptorch_dmtcp.libstream": "backends/ckptorch_dmtcp/stream.c",
     "ckptorch_dmtcp.libturnstile": "backends/ckptorch_dmtcp/turnstile.c",
     "ckptorch_dmtcp.libzombies": "backends/ckptorch_dmtcp/zombies.c",
@@ -49,7 +53,7 @@ class AnyPythonWheel(bdist_wheel):
 
 setup(
     ext_modules=[
-        Extension(name, [source], depends=[HEADER])
+        Extension(name, [source], depends=[HEADER, "backends/ckptorch_dmtcp/plugin.h"])
         for name, source in (PROGRAMS | LIBRARIES).items()
     ],
     cmdclass={"build_ext": BuildPlainC, "bdist_wheel": AnyPythonWheel},

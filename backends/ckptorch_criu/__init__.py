@@ -1,14 +1,17 @@
 """The `criu` engine: saves whole process trees without root, in user, PID and mount namespaces."""
 
+import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Traits
-from ckptorch.sdk.engine_tools import find_installations, gpu_objection
+from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Trait, Traits
+from ckptorch.sdk.engine_tools import find_installations, gpu_objection, holding_objection
 from ckptorch_criu.install import install_criu, installed_criu
 from ckptorch_criu.session import CriuSession
+
+_UNSAVABLE: tuple[Trait, ...] = ("infiniband", "io_uring", "kernel object", "device", "namespaces")
 
 
 class CriuEngine:
@@ -37,6 +40,10 @@ class CriuEngine:
     def objection(self, spec: JobSpec, traits: Traits) -> Objection | None:
         if "gpu" in traits:
             return gpu_objection(traits["gpu"])
+        if objection := holding_objection("criu", traits, *_UNSAVABLE):
+            return objection
+        if os.geteuid() and (objection := holding_objection("criu", traits, "deleted mapping")):
+            return objection
         if "setuid" in traits:
             return Objection(
                 f"{traits['setuid']} is setuid, and under criu runs without its privileges.",

@@ -22,7 +22,10 @@ from ckptorch.sdk import (
     wait_until,
 )
 from ckptorch.sdk.engine_tools import SEMAPHORES_LIBRARY, FifoDrain, unix_server
+from ckptorch_criu.cpu import CpuState
+from ckptorch_criu.descriptors import Descriptors
 from ckptorch_criu.install import installed_criu
+from ckptorch_criu.tcp import BytesLostError
 
 _OPTIONS = (
     "--no-default-config",
@@ -42,10 +45,15 @@ case $CRTOOLS_SCRIPT_ACTION in post-dump | pre-resume)
 esac
 """
 
-# A group is saved with its whole network. A worker that is saved alone has to reconnect.
+# A group is saved with its whole network. Other jobs' sockets go through descriptors.py, but CRIU
+# itself closes the connections of a worker that ckptorch 0.1 saved.
 _TCP_OPTIONS = {"group": ["--tcp-established"], "worker": ["--tcp-close"]}
 _HERE = Path(__file__).parent
-_LIBRARIES = (SEMAPHORES_LIBRARY, _HERE / "libshm.so", _HERE / "libpolls.so")
+_LIBRARIES = (
+    SEMAPHORES_LIBRARY,
+    *(_HERE / f"lib{name}.so" for name in ("shm", "waits", "events", "cputime")),
+)
+_PLUGIN = _HERE / "libplugin.so"
 _LAST_PID = "last-pid"
 _CLEAN_SHM_EVERY_S = 0.25
 
@@ -71,6 +79,12 @@ class CriuSession:
         self._root_pid = self._criu_pid = 0
         self._shm_cleaned_at = 0.0
         self._fatal_error: str | None = None
+        self._is_group = bool(stage.spec.workers and stage.spec.workers.recovery == "group")
+        self._descriptors = Descriptors(stage, with_tcp=not self._is_group)
+        self._cpu = CpuState(stage)
+        self._plugin = stage.workspace / "plugins" / _PLUGIN.name
+        self._plugin.parent.mkdir()
+        shutil.copyfile(_PLUGIN, self._plugin)
         os.mkfifo(self._go, 0o600)
         paths = {"go": shlex.quote(str(self._go)), "frozen": shlex.quote(str(self._frozen))}
         self._script.write_text(_ACTION_SCRIPT.format(**paths))
@@ -83,7 +97,10 @@ class CriuSession:
     def restore(self, image: ImageReader, timeout: float) -> None:
         pid_file = self._stage.workspace / "root.pid"
         last_pid = int(b"".join(image.stream(_LAST_PID)))
-        with unix_server(self._stage.image / _STREAMER_SOCKET, partial(_serve_image, image)):
+        with (
+            unix_server(self._stage.image / _STREAMER_SOCKET, partial(_serve_image, image)),
+            self._descriptors.restoring(image),
+        ):
             # Detached, because in the foreground CRIU swallows the job's exit status.
             self._run("restore", "--stream", "--restore-detached", f"--pidfile={pid_file}")
 
@@ -97,10 +114,29 @@ class CriuSession:
                 raise EngineError(f"criu restore hung for {timeout:.0f} s. {locks}")
         # New processes get pids above the job's, since the next restore needs the low ones.
         self._container.set_last_pid(last_pid)
+        self._cpu.restore(image)
         self.thaw()
         self._root_pid = int(pid_file.read_text())
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:
+        with self._descriptors.saving() as save_descriptors:
+            with_ipc = bool(self._container.system_v_objects())
+            self._dump(image, timeout, with_ipc=with_ipc)
+            try:
+                if not with_ipc and self._container.system_v_objects():
+                    raise EngineError("the job made a System V IPC object just as it was saved")
+                save_descriptors()
+                self._cpu.save()
+                (self._stage.image / _LAST_PID).write_text(str(self._container.last_pid()))
+                image.add_directory(self._stage.image)
+            except BytesLostError as error:
+                self._fatal_error = str(error)  # It stays frozen, since it must not read on.
+                raise
+            except BaseException:
+                self.thaw()
+                raise
+
+    def _dump(self, image: ImageWriter, timeout: float, *, with_ipc: bool) -> None:
         directory = self._stage.image
         drain = FifoDrain(image)
         # Memory goes to pages-1.img, pages-2.img...: one per process, then one per shared area.
@@ -111,9 +147,10 @@ class CriuSession:
             drain.watch(fifo, fifo.name)
         end = time.monotonic() + timeout
         try:
-            self._run(
-                "dump", f"--tree={self._root_pid}", "--leave-running", *self._network_lock_options()
-            )
+            # CRIU saves an IPC namespace only from outside it. It does so only if it has to, since
+            # a restore of one needs Linux 5.19.
+            options = f"--tree={self._root_pid}", "--leave-running", *self._network_lock_options()
+            self._run("dump", *options, own_ipc=with_ipc)
             while not self._is_frozen():
                 if time.monotonic() > end:
                     raise EngineError(f"criu dump hung for {timeout:.0f} s")
@@ -124,16 +161,10 @@ class CriuSession:
         finally:
             # The pipes hold the job's own pages, not copies: read them all before a thaw.
             drain.finish()
-        try:
-            (directory / _LAST_PID).write_text(str(self._container.last_pid()))
-            image.add_directory(directory)
-        except BaseException:
-            self.thaw()
-            raise
 
     def thaw(self) -> None:
         self._frozen.unlink()
-        (self._stage.workspace / "thawed").touch()  # polls.c reads the time of this file.
+        (self._stage.workspace / "thawed").touch()  # A library in older images reads its time.
         with suppress(OSError):  # CRIU is dead, and its status says why.
             descriptor = os.open(self._go, os.O_WRONLY | os.O_NONBLOCK)
             os.write(descriptor, b"\n")
@@ -158,14 +189,14 @@ class CriuSession:
         nftables, and `criu check` cannot tell without root.
         """
         stage = self._stage
-        if not stage.spec.workers or stage.spec.workers.recovery != "group":
+        if not self._is_group:
             return []
         is_site_build = stage.installation.path != str(installed_criu())
         if is_site_build and shutil.which("iptables", path=stage.env.get("PATH", "")):
             return []
         return ["--network-lock=nftables"]
 
-    def _run(self, action: str, *options: str) -> None:
+    def _run(self, action: str, *options: str, own_ipc: bool = False) -> None:
         self._action, workers = action, self._stage.spec.workers
         self._frozen.unlink(missing_ok=True)
         argv = [
@@ -178,14 +209,16 @@ class CriuSession:
             "--images-dir=.",  # Short enough for the address of a socket in it.
             f"--work-dir={self._stage.workspace}",
             f"--action-script={self._script}",
+            f"--libdir={self._plugin.parent}",
         ]
         self._criu_pid = self._container.spawn(
             argv,
-            env=self._stage.env,
+            env={**self._stage.env, "LD_PRELOAD": str(self._plugin)},
             log=self._log,
             cwd=str(self._stage.image),
             helper=True,
             privileged=True,
+            own_ipc=own_ipc,
         )
 
     def _is_frozen(self) -> bool:

@@ -6,9 +6,18 @@ import shutil
 from collections.abc import Mapping
 
 from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Trait, Traits
-from ckptorch.sdk.engine_tools import find_installations, gpu_objection
+from ckptorch.sdk.engine_tools import find_installations, gpu_objection, holding_objection
 from ckptorch_dmtcp.session import DmtcpSession
 
+# With System V objects it would go wrong silently (4.2.0): two private segments come back as one,
+# and a checkpoint loses a queued message.
+_UNSAVABLE: tuple[Trait, ...] = (
+    "infiniband",
+    "io_uring",
+    "kernel object",
+    "namespaces",
+    "system v",
+)
 _UNSUPPORTED: dict[Trait, str] = {
     "go": "is a Go program",
     "static": "is statically linked",
@@ -42,6 +51,11 @@ class DmtcpEngine:
         for trait, reason in _UNSUPPORTED.items():
             if trait in traits:
                 return Objection(f"dmtcp cannot save {traits[trait]}, which {reason}.", fatal=True)
+        if held := holding_objection("dmtcp", traits, *_UNSAVABLE):
+            return held
+        if "mpi" in traits:
+            reason = f"{traits['mpi']}, and dmtcp's saves of MPI programs hang: use criu."
+            return Objection(reason, fatal=False)
         if "pytorch" in traits:
             return Objection(
                 f"{traits['pytorch']} uses PyTorch, whose DataLoader workers break when dmtcp "

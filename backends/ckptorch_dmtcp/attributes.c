@@ -2,7 +2,7 @@
  * dmtcp_restart: after `cd run1 && program`, files would land in the wrong place. This plugin
  * notes them before each image is written, and puts them back before a restored process runs on.
  */
-#include "interpose.h"
+#include "plugin.h"
 
 #include <limits.h>
 #include <stdlib.h>
@@ -11,14 +11,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* DMTCP's interface to plugins, which is not installed everywhere. */
-struct plugin {
-    const char *interface_version, *dmtcp_version, *name, *author, *email, *description;
-    void (*on_event)(int event, void *data);
-};
-__attribute__((weak)) void dmtcp_register_plugin(struct plugin);
-__attribute__((weak)) int dmtcp_get_local_status(int *checkpoints, int *restarts);
-
 static struct {
     bool valid;
     int restarts;
@@ -26,12 +18,6 @@ static struct {
     mode_t umask;
     struct rlimit limits[RLIM_NLIMITS];
 } noted;
-
-static int restarts_so_far(void) {
-    int checkpoints, restarts;
-    dmtcp_get_local_status(&checkpoints, &restarts);
-    return restarts;
-}
 
 /* Called from stream.c, while every other thread is suspended. */
 void ckptorch_note_attributes(void) {
@@ -56,12 +42,7 @@ static void on_event(int event, void *data) {
         prlimit(0, kind, &noted.limits[kind], NULL);
 }
 
-void dmtcp_initialize_plugin(void) {
-    dmtcp_register_plugin((struct plugin){"3", "", "ckptorch", "", "", "attributes", on_event});
-    void (*next)(void) = NEXT(dmtcp_initialize_plugin);
-    if (next)
-        next();
-}
+REGISTER_PLUGIN("attributes", on_event)
 
 /* DMTCP's wrapper fails for fewer than 1024 descriptors, and its own restart aborts on that. */
 int setrlimit(__rlimit_resource_t kind, const struct rlimit *limit) {

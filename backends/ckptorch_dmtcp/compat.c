@@ -2,6 +2,8 @@
 #include "interpose.h"
 
 #include <errno.h>
+#include <stdint.h>
+#include <time.h>
 #include <unistd.h>
 
 /* DMTCP wraps fcntl but not fcntl64, so descriptors from Python's os.dup vanish at restart. */
@@ -25,6 +27,38 @@ int fcntl64(int descriptor, int command, ...) {
 
 WITHOUT_TMPFILE(open)
 WITHOUT_TMPFILE(open64)
+
+/* The signal that stops a thread for a checkpoint ends its sleep. DMTCP makes up for that only in
+ * poll and its kin. */
+__attribute__((weak)) uint32_t dmtcp_get_generation(void);
+
+static uint32_t checkpoints_begun(void) { return dmtcp_get_generation ? dmtcp_get_generation() : 0; }
+
+int clock_nanosleep(clockid_t clock, int flags, const struct timespec *span, struct timespec *left) {
+    for (struct timespec rest;; span = flags ? span : &rest) {
+        uint32_t before = checkpoints_begun();
+        int error = NEXT(clock_nanosleep)(clock, flags, span, &rest);
+        if (error == EINTR && checkpoints_begun() != before)
+            continue;
+        if (error == EINTR && left && !flags)
+            *left = rest;
+        return error;
+    }
+}
+
+int nanosleep(const struct timespec *span, struct timespec *left) {
+    int error = clock_nanosleep(CLOCK_REALTIME, 0, span, left);
+    return error ? (errno = error, -1) : 0;
+}
+
+int usleep(useconds_t count) {
+    return nanosleep(&(struct timespec){count / 1000000, count % 1000000 * 1000L}, NULL);
+}
+
+unsigned sleep(unsigned seconds) {
+    struct timespec left = {seconds, 0};
+    return nanosleep(&left, &left) == 0 ? 0 : left.tv_sec;
+}
 
 /* Before a fork OpenBLAS joins its threads, while DMTCP holds a lock that they need in order to
  * exit: `import numpy; os.fork()` deadlocks. Running that handler before DMTCP takes its lock

@@ -21,11 +21,12 @@ from ckptorch.sdk import (
     wait_until,
 )
 from ckptorch.sdk.engine_tools import SEMAPHORES_LIBRARY, FifoDrain, unix_server
+from ckptorch.sdk.holdings import socket_inodes, tcp_sockets_to_others, unix_sockets_to_others
 from ckptorch_dmtcp.coordinator import Coordinator, dmtcp_program
 
 _PLUGINS = [
     Path(__file__).with_name(f"lib{name}.so")
-    for name in ("attributes", "compat", "turnstile", "zombies")
+    for name in ("attributes", "compat", "outsiders", "turnstile", "zombies")
 ]
 _STREAM = Path(__file__).with_name("libstream.so")
 
@@ -81,6 +82,10 @@ class DmtcpSession:
         with _serve_image(image, self._stage.image) as stubs:
             self._restart(stubs, image, timeout)
         self._fork_lock.release()
+        if (self._stage.workspace / "lost-events").exists():  # See outsiders.c.
+            self._stage.warn(
+                "The job had not read all its inotify events when it was saved, and they are lost."
+            )
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:
         end = time.monotonic() + timeout
@@ -174,6 +179,8 @@ class DmtcpSession:
                     counted = time.monotonic()
                     if self._count_live_processes() < len(seen):
                         raise EngineError(_KILLED)
+                if not seen:
+                    self._list_outside_sockets()
                 for fifo in self._stage.image.glob("*.dmtcp.temp"):
                     if fifo.stem not in seen:
                         seen.add(fifo.stem)
@@ -184,6 +191,16 @@ class DmtcpSession:
             raise
         drain.finish()
         return len(seen)
+
+    def _list_outside_sockets(self) -> None:
+        """Answer outsiders.c, which asks once all the job's processes have stopped."""
+        image = self._stage.image
+        if (image / "asking").exists() and not (image / "outside").exists():
+            ours = socket_inodes(process.pid for process in self._stage.container.processes())
+            for inode in tcp_sockets_to_others(ours) | unix_sockets_to_others(ours):
+                (image / "draft" / str(inode)).mkdir(parents=True)
+            (image / "draft").mkdir(exist_ok=True)
+            (image / "draft").rename(image / "outside")
 
     def _check_still_running(self) -> None:
         self._coordinator.check()

@@ -77,3 +77,8 @@ int connect(int socket, __CONST_SOCKADDR_ARG address, socklen_t size) {
         NEXT(setsockopt)(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     return NEXT(connect)(socket, address, size);
 }
+
+/* For plugins, which are loaded ahead of DMTCP's own wrapper of `syscall`. */
+long ckptorch_syscall(long number, long first, long second, long third, long fourth, long fifth) {
+    return NEXT(syscall)(number, first, second, third, fourth, fifth);
+}

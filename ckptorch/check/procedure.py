@@ -28,7 +28,13 @@ Progress = Callable[[str], None]
 
 
 def check_job(
-    spec: JobSpec, *, cycles: int, time_s: float, writable: Sequence[str] | None, progress: Progress
+    spec: JobSpec,
+    *,
+    cycles: int,
+    time_s: float,
+    writable: Sequence[str] | None,
+    progress: Progress,
+    network: bool = True,
 ) -> Report:
     """`time_s` limits a plain run. If `writable` is None, the program runs without a sandbox."""
     if spec.workers:
@@ -40,7 +46,13 @@ def check_job(
     _check_directories(spec, writable)
     root = Path(os.path.realpath(tempfile.mkdtemp(prefix="ckptorch-", dir=spec.checkpoint.scratch)))
     directories = None if writable is None else tuple(map(os.path.abspath, writable))
-    plan = RunPlan(spec=spec, directory=str(root / "run"), writable=directories, timeout_s=time_s)
+    plan = RunPlan(
+        spec=spec,
+        directory=str(root / "run"),
+        writable=directories,
+        network=network,
+        timeout_s=time_s,
+    )
     try:
         progress(f"a plain run, for up to {format_duration(time_s)}")
         plains = [_first_run(plan)]
@@ -99,8 +111,8 @@ def _first_run(plan: RunPlan) -> Run:
     in_sandbox = plan.writable is not None
     if run.status and (run.run_s < _FAILED_START_S or b"read-only file system" in printed.lower()):
         hint = (
-            " The sandbox has no network, and takes writes only in the working directory and in "
-            "those given with --writable."
+            " The sandbox takes writes only in the working directory and in those given with "
+            "--writable."
         )
         raise InputError(
             f"The program fails even under no engine, with status {run.status}: "

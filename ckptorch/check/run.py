@@ -99,6 +99,7 @@ class RunPlan(Struct, frozen=True, kw_only=True):
     """An empty directory that takes all that the run writes."""
     writable: tuple[str, ...] | None
     """Directories besides the working directory. None means no sandbox: run in a copy of that."""
+    network: bool = True
     engine: str | None = None
     """None for a plain run."""
     stops: int = 0

@@ -80,7 +80,7 @@ def _run(plan: RunPlan) -> Run:
         workdir, written = directory / "work", _copy_workdir(workdir, directory / "work")
     else:
         try:
-            written = _enter_sandbox([workdir, *map(Path, plan.writable)], directory)
+            written = _enter_sandbox([workdir, *map(Path, plan.writable)], directory, plan.network)
         except OSError as error:
             return Run(problem=Problem("no sandbox", str(error)))
     job = JobDirectory.create(directory / "job", _spec_for_run(plan, workdir))
@@ -109,8 +109,8 @@ def _spec_for_run(plan: RunPlan, workdir: Path) -> JobSpec:
     )
 
 
-def _enter_sandbox(writable: list[Path], scratch: Path) -> ListWritten:
-    isolate(writable, scratch)
+def _enter_sandbox(writable: list[Path], scratch: Path, network: bool) -> ListWritten:
+    isolate(writable, scratch, network=network)
     # An overlay's upper layer holds just what was changed, however the program went about it.
     mounts = {Path(each.mountpoint): each.opts for each in psutil.disk_partitions(all=True)}
     uppers = {

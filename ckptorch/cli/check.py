@@ -54,6 +54,11 @@ def _seconds(_context: click.Context, _parameter: click.Parameter, text: str) ->
     is_flag=True,
     help="Run in a copy of the working directory. What the program writes elsewhere is real.",
 )
+@click.option(
+    "--no-network",
+    is_flag=True,
+    help="Cut the sandbox off. Otherwise, what the program sends to a server is really sent.",
+)
 @json_option
 def check(
     source: JobSource,
@@ -61,12 +66,15 @@ def check(
     time_s: float,
     writable: tuple[str, ...],
     no_sandbox: bool,
+    no_network: bool,
     as_json: bool,
 ) -> None:
     """Say whether a program survives repeated stops and restores.
 
     It runs in a sandbox, plainly and under each engine, and the outputs are compared.
     """
+    if no_network and no_sandbox:
+        raise click.UsageError("--no-network needs the sandbox, so leave out --no-sandbox.")
     if writable and no_sandbox:
         raise click.UsageError("--writable protects a directory, which needs the sandbox.")
     # An exception, unlike the default action, lets the check remove its temporary files.
@@ -76,6 +84,7 @@ def check(
         cycles=cycles,
         time_s=time_s,
         writable=None if no_sandbox else writable,
+        network=not no_network,
         progress=lambda step: note(f"ckptorch: {step}"),
     )
     show_json(report) if as_json else _show(report)

@@ -13,8 +13,12 @@ from ckptorch.record.worker_layout import raise_if_killed
 from ckptorch.runtime.environment import Environment
 from ckptorch.runtime.group_shell import GroupShell
 from ckptorch.runtime.stage import JobStage
-from ckptorch.sdk import registry
-from ckptorch.sdk.engine import ImageReader, ImageWriter, Installation, Readiness, SelfSaving
+from ckptorch.sdk import holdings, registry
+from ckptorch.sdk.engine import ImageReader, ImageWriter, Installation, Readiness, SelfSaving, Trait
+
+# A scheduler lets about this long pass between the time limit and its kill, and a save that ends in
+# that time is worth having.
+_GRACE_S = 20.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class JobProcesses:
         self.engine = engine
         self.is_imaged = registry.images_processes(engine.name)
         self.frozen = False
+        self.deadline: float | None = None
+        """When the allocation ends, on the monotonic clock."""
+        self.traits: dict[Trait, str] = {}
+        """All that the job has been seen to hold or use."""
         self._stage = stage
         self._group = group
         self._session = registry.engine(engine.name).session(stage)
@@ -48,12 +56,34 @@ class JobProcesses:
         self._began = time.monotonic() - earlier_run_s
 
     def freeze(self, image: ImageWriter, timeout: float) -> None:
+        if self.is_imaged and self.deadline:
+            timeout = min(timeout, self.deadline + _GRACE_S - time.monotonic())
+            if timeout <= 0:
+                raise EngineError(
+                    f"{self.engine.name} did not save the job before its time ran out"
+                )
+        if obstacle := self.obstacle():  # An engine would fail in its own words, or drop the thing.
+            raise EngineError(obstacle)
         self._session.freeze(image, timeout)
         self.frozen = True
         if self.is_imaged and self._stage.exit_status() is not None:
             raise EngineError("the job had just ended")  # The image would lack its exit status.
         if self._group:
             self._group.check_all_alive()
+
+    def obstacle(self) -> str | None:
+        """What the job holds right now that its engine cannot save, and what to do about it."""
+        if not self.is_imaged:
+            return None
+        held = holdings.traits_of(process.pid for process in self.all())
+        kinds = self._stage.container.system_v_objects()
+        if "msg" in kinds:
+            held["system v"] = "The job has a System V message queue"
+        elif kinds.count("shm") > 1:
+            held["system v"] = "The job has several System V shared-memory segments"
+        self.traits |= held
+        objection = registry.engine(self.engine.name).objection(self._stage.spec, held)
+        return objection.reason if held and objection and objection.fatal else None
 
     def thaw(self) -> None:
         if self.frozen:

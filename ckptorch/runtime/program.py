@@ -19,6 +19,7 @@ from ckptorch.sdk.engine_tools import GPU_VARIABLES
 from ckptorch.spec.model import JobSpec
 
 _PYTORCH = re.compile(rb"^\s*(import|from)\s+(torch|lightning|pytorch_lightning)\b", re.MULTILINE)
+_MPI_LAUNCHER = re.compile(r"(mpiexec|mpirun|orterun|prterun)(\.\w+)?")
 _ASSIGNMENT = re.compile(r"\w+=")
 _PLAIN_WORD = re.compile(r"[\w./+-]+")
 _WRAPPERS = {"env", "exec", "nice", "nohup", "time", "do", "then", "else"}
@@ -63,6 +64,8 @@ def _traits(
         words = [word for word in words if word not in _WRAPPERS and not _ASSIGNMENT.match(word)]
         if not words:
             continue
+        if _MPI_LAUNCHER.fullmatch(os.path.basename(words[0])):
+            yield "mpi", f"{words[0]} starts MPI ranks"
         program = _locate(words[0], workdir, env)
         if program:
             yield from ((trait, words[0]) for trait in _binary_traits(program))

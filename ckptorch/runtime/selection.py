@@ -48,9 +48,11 @@ def working_installation(
         raise EngineError(f"{str(error).rstrip('.')}. {engine.advice}") from error
 
 
-def choose(spec: JobSpec, env: Environment, without: Collection[str] = ()) -> Choice:
-    """For a start from the beginning."""
-    traits = program.inspect(spec, env.variables)
+def choose(
+    spec: JobSpec, env: Environment, without: Collection[str] = (), seen: Traits | None = None
+) -> Choice:
+    """For a start from the beginning. `seen` is what the job has shown under another engine."""
+    traits = {**program.inspect(spec, env.variables), **(seen or {})}
     if spec.engine == "auto":
         engines = {
             name: engine for name, engine in registry.engines().items()

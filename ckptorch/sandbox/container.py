@@ -59,9 +59,9 @@ class _MountPoints:
 class Container:
     """An init process and its descendants.
 
-    With `namespaces` they get their own PIDs, /dev/shm and clocks, and see each directory in
-    `binds` at the path that is its key. `own_network` leaves them only a loopback of their own.
-    Process ids passed in and out are the container's own.
+    With `namespaces` they get their own PIDs, IPC objects, /dev/shm and clocks, and see each
+    directory in `binds` at the path that is its key. `own_network` leaves them only a loopback of
+    their own. Process ids passed in and out are the container's own.
     """
 
     def __init__(
@@ -93,12 +93,14 @@ class Container:
             )
         plan = {"namespaces": namespaces, "binds": binds}
         try:
-            self._exchange(plan | {"clocks": dict(clocks or {}), "network": own_network})
+            queues = self._exchange(plan | {"clocks": dict(clocks or {}), "network": own_network})
         except EngineError as error:
             self.close()
             raise NamespaceError(f"cannot set up user and PID namespaces ({error})") from error
         outer = psutil.Process(self._process.pid)
         self._init = outer.children()[0] if namespaces else outer
+        self.message_queues = Path(f"/proc/{self._init.pid}/fd/{queues}") if queues else None
+        """A directory with the container's own POSIX message queues, if it can have any."""
 
     @property
     def root(self) -> Path:
@@ -115,6 +117,7 @@ class Container:
         helper: bool = False,
         privileged: bool = False,
         fixed_addresses: bool = False,
+        own_ipc: bool = False,
         descriptors: Mapping[int, int] | None = None,
         limits: Limits | None = None,
         umask: int | None = None,
@@ -122,8 +125,9 @@ class Container:
         """Start a program in a session of its own, with its output in `log`.
 
         A `helper` is not counted among the job's processes. A `privileged` program has the
-        capabilities of the container's user namespace. `descriptors` maps numbers in the new
-        process to descriptors in this one.
+        capabilities of the container's user namespace. With `own_ipc` it does not share the
+        container's IPC objects. `descriptors` maps numbers in the new process to descriptors in
+        this one.
         """
         descriptors = descriptors or {}
         request = {
@@ -134,6 +138,7 @@ class Container:
             "helper": helper,
             "privileged": privileged,
             "fixed_addresses": fixed_addresses,
+            "own_ipc": own_ipc,
             "descriptors": list(descriptors),
             "limits": dict(limits or {}),
             "umask": umask,
@@ -159,6 +164,18 @@ class Container:
     def last_pid(self) -> int:
         pid: int = self._exchange(("last_pid", None))
         return pid
+
+    def system_v_objects(self) -> list[str]:
+        """`sem`, `shm` or `msg` for each of the job's System V objects.
+
+        Without an IPC namespace, the job's semaphores cannot be told from others, and are left out.
+        """
+        users = [] if self.has_namespaces else [process.pid for process in self.processes()]
+        kinds: list[str] = self._exchange(("system_v", users))
+        return kinds
+
+    def make_message_queue(self, name: str, capacity: int, message_size: int) -> None:
+        self._exchange(("make_queue", (name, capacity, message_size)))
 
     def clocks(self) -> dict[int, int]:
         readings: dict[int, int] = self._exchange(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 LAST_PID = "/proc/sys/kernel/ns_last_pid"
+_IPC_NAMESPACE = "/proc/self/ns/ipc"
 
 # Schedulers and terminals send these to every process. The supervisor decides what they mean.
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -54,6 +55,8 @@ def _shift_clocks(clocks: "dict[int, int]") -> None:
 
 def _become_pid_1(binds: "dict[str, str]", clocks: "dict[int, int] | None", network: bool) -> None:
     linux.enter_namespaces(linux.CLONE_NEWPID | (linux.CLONE_NEWNET if network else 0))
+    with contextlib.suppress(OSError):  # A site may forbid this kind alone.
+        linux.unshare(linux.CLONE_NEWIPC)
     if network:
         linux.bring_up_loopback()
     if clocks:
@@ -65,6 +68,9 @@ def _become_pid_1(binds: "dict[str, str]", clocks: "dict[int, int] | None", netw
     linux.die_with_parent()
     sources = {target: linux.fd_path(source) for target, source in binds.items()}
     linux.mount_private_proc_and_shm()
+    with contextlib.suppress(FileNotFoundError):
+        # A terminal is restored under its old number, which somebody else may have on this node.
+        linux.mount("devpts", "/dev/pts", "devpts", options="newinstance,ptmxmode=666,mode=600")
     for target in sorted(sources):
         linux.make_mount_point(target)
         linux.bind(sources[target], target)
@@ -89,6 +95,8 @@ def _execute(request: "dict[str, Any]", descriptors: "list[int]") -> None:
         resource.setrlimit(kind, limits)
     if request["umask"] is not None:
         os.umask(request["umask"])
+    if request["own_ipc"]:
+        linux.unshare(linux.CLONE_NEWIPC)
     if request["privileged"] and os.geteuid():
         linux.pass_on_capabilities()
     if request["fixed_addresses"]:
@@ -120,7 +128,20 @@ def _reap(statuses: "dict[int, int]") -> None:
             statuses[reaped[0]] = os.waitstatus_to_exitcode(reaped[1])
 
 
-def _serve(channel: socket.socket) -> None:
+def _system_v_objects(users: "list[int] | None") -> "list[str]":
+    """The kind of each object. With `users`, only of those that show one of these processes."""
+    found = []
+    for kind in ("sem", "shm", "msg"):
+        with contextlib.suppress(FileNotFoundError), open(f"/proc/sysvipc/{kind}") as table:
+            names, *rows = map(str.split, table)
+            for row in rows:
+                pids = {int(n) for name, n in zip(names, row, strict=False) if name.endswith("pid")}
+                if users is None or pids.intersection(users):
+                    found.append(kind)
+    return found
+
+
+def _serve(channel: socket.socket, has_own_ipc: bool) -> None:
     statuses: dict[int, int] = {}
     while True:
         asked = select.select([channel], [], [], 1)[0]
@@ -140,6 +161,10 @@ def _serve(channel: socket.socket) -> None:
             elif operation == "last_pid":
                 with open(LAST_PID) as file:
                     result = int(file.read())
+            elif operation == "system_v":
+                result = _system_v_objects(None if has_own_ipc else argument)
+            elif operation == "make_queue":
+                linux.make_message_queue(*argument)
             elif operation == "clocks":
                 result = {clock: time.clock_gettime_ns(clock) for clock in argument}
             send(channel, (None, result))
@@ -169,6 +194,7 @@ def main() -> None:
     channel.set_inheritable(False)
     with contextlib.suppress(EOFError, ConnectionError):
         plan, _ = receive(channel)
+        hosts_ipc, queues = os.readlink(_IPC_NAMESPACE), None
         try:
             if plan["namespaces"]:
                 _become_pid_1(plan["binds"], plan["clocks"], plan["network"])
@@ -177,7 +203,10 @@ def main() -> None:
         except OSError as error:
             send(channel, (str(error), None))
             return
-        send(channel, (None, None))
-        _serve(channel)
+        if has_own_ipc := os.readlink(_IPC_NAMESPACE) != hosts_ipc:
+            with contextlib.suppress(OSError):  # The kernel was built without them.
+                queues = linux.open_message_queues()
+        send(channel, (None, queues))
+        _serve(channel, has_own_ipc)
     # The kernel would empty a PID namespace by itself, but the job's CPU time would go uncounted.
     _kill_descendants()

@@ -1,4 +1,4 @@
-"""A sandbox for rehearsals and checks: real files cannot be changed, and there is no network."""
+"""A sandbox for rehearsals and checks: real files cannot be changed."""
 
 import os
 from collections.abc import Iterable
@@ -7,20 +7,23 @@ from pathlib import Path
 from ckptorch.sandbox import linux
 
 
-def isolate(writable: Iterable[Path], private: Path) -> None:
+def isolate(writable: Iterable[Path], private: Path, *, network: bool = False) -> None:
     """Continue as PID 1 of a new sandbox. Raises OSError if this node allows none.
 
     Changes below the `writable` directories land in `private`/sandbox. The process that called
     this stays outside until the sandbox ends and exits with its status; killing it ends the
-    sandbox. Inside, `private` is empty and writable. Call this before any thread is started.
+    sandbox. Inside, `private` is empty and writable. Without `network` there is only a
+    loopback of its own. Call this before any thread is started.
     """
     workspace = private / "sandbox"
     (workspace / "private").mkdir(mode=0o700, parents=True)
-    linux.enter_namespaces(linux.CLONE_NEWPID | linux.CLONE_NEWNET | linux.CLONE_NEWIPC)
+    own_network = 0 if network else linux.CLONE_NEWNET
+    linux.enter_namespaces(linux.CLONE_NEWPID | linux.CLONE_NEWIPC | own_network)
     if child := os.fork():
         os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) % 256)
     linux.die_with_parent()
-    linux.bring_up_loopback()
+    if own_network:
+        linux.bring_up_loopback()
 
     lowers = {directory: linux.fd_path(str(directory)) for directory in _outermost(writable)}
     # What the host's automounter adds from now on would arrive writable.

@@ -132,6 +132,23 @@ def mount_private_proc_and_shm() -> None:
     mount("tmpfs", "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV)
 
 
+def open_message_queues() -> int:
+    """A directory of this IPC namespace's POSIX message queues, which is mounted nowhere."""
+    mnt_detach = 2
+    mount("mqueue", "/dev/shm", "mqueue")
+    descriptor = os.open("/dev/shm", os.O_RDONLY)
+    _call("umount2", b"/dev/shm", mnt_detach)
+    return descriptor
+
+
+def make_message_queue(name: str, capacity: int, message_size: int) -> None:
+    attributes = struct.pack("8l", 0, capacity, message_size, 0, 0, 0, 0, 0)
+    flags, library = os.O_RDWR | os.O_CREAT | os.O_EXCL, ctypes.CDLL("librt.so.1", use_errno=True)
+    if (descriptor := library.mq_open(os.fsencode(f"/{name}"), flags, 0o600, attributes)) < 0:
+        raise OSError(ctypes.get_errno(), f"mq_open: {os.strerror(ctypes.get_errno())}", name)
+    os.close(descriptor)
+
+
 def make_mount_point(path: str) -> None:
     """Make the directory `path` appear, even where this user may not create it."""
     try:

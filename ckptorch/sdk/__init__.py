@@ -10,6 +10,7 @@ from ckptorch.errors import (
     EngineError,
     InputError,
     SchedulerError,
+    UnfitNodeError,
 )
 from ckptorch.sdk.engine import (
     STATE_VARIABLE,
@@ -53,7 +54,7 @@ __all__ = [
     "Allocation", "Placement", "Spread", "Outlook", "Ending", "MARK", "shown_id", "EXIT_UNFINISHED",
     # Jobs and errors
     "JobSpec", "Array", "CkptorchError", "DamagedError", "EngineError", "InputError",
-    "SchedulerError",
+    "SchedulerError", "UnfitNodeError",
     # Processes, files and units
     "Identity", "describe_status", "log_tail", "python_command", "wait_until",
     "open_private", "write_atomically", "MIB", "MINUTE", "format_duration", "parse_duration",

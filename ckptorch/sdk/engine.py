@@ -10,9 +10,17 @@ from msgspec import Struct
 from ckptorch.sandbox.container import Container
 from ckptorch.spec.model import JobSpec
 
-Trait = Literal["static", "go", "setuid", "pytorch", "gpu"]
+Trait = Literal[
+    "static", "go", "setuid", "pytorch", "gpu",
+    "mpi", "infiniband", "io_uring", "kernel object", "device", "deleted mapping", "namespaces",
+    "system v",
+]  # fmt: skip
 Traits = Mapping[Trait, str]
-"""What ckptorch found out about a job before its start, each with the file or setting behind it."""
+"""What ckptorch has found out about a job, each with the evidence.
+
+For those on the first line, the evidence is a file or a setting. For the others, which may show
+only while the job runs, it is a clause that names a process. More may be added.
+"""
 
 STATE_VARIABLE = "CKPTORCH_STATE_DIR"
 """The environment variable that gives `Stage.state_dir` to a program that saves itself."""

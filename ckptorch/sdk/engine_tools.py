@@ -20,11 +20,12 @@ from ckptorch.base.durable import encode as encode_record
 from ckptorch.base.open_files import OpenFiles
 from ckptorch.base.paths import is_within
 from ckptorch.base.processes import send_signal
-from ckptorch.sdk.engine import ImageWriter, Installation, Objection
+from ckptorch.sdk.engine import ImageWriter, Installation, Objection, Trait, Traits
 
 __all__ = [
     "find_installations", "gpu_objection", "SEMAPHORES_LIBRARY", "FifoDrain", "unix_server",
     "send_signal", "files_being_written", "Fingerprint", "encode_record", "decode_record",
+    "holding_objection",
 ]  # fmt: skip
 
 SEMAPHORES_LIBRARY = native.SEMAPHORES
@@ -42,6 +43,32 @@ def gpu_objection(evidence: str) -> Objection:
         f'{", ".join(GPU_VARIABLES)} to "" in `env`.',
         fatal=True,
     )
+
+
+_SAVE_ITSELF = "set `engine: signal` and let the program save itself"
+_WAYS_OUT: dict[Trait, str] = {
+    "infiniband": (
+        "On one node, keep the program to shared memory: set UCX_TLS=self,sm, FI_PROVIDER=shm and "
+        f"OMPI_MCA_btl=self,vader in `env`. Across nodes, {_SAVE_ITSELF}"
+    ),
+    "io_uring": f"Switch io_uring off in the program, or {_SAVE_ITSELF}",
+    "kernel object": f"Run the program without its profiler or tracer, or {_SAVE_ITSELF}",
+    "deleted mapping": (
+        "Have the program keep the file until it is done with it, and upgrade nothing that a "
+        "running job uses"
+    ),
+    "system v": "Use criu",
+    "namespaces": f"Run the program outside it, or {_SAVE_ITSELF}",
+    "device": f"Have the program close it, or {_SAVE_ITSELF}",
+}
+
+
+def holding_objection(engine: str, traits: Traits, *unsavable: Trait) -> Objection | None:
+    """Refuse a running job that holds one of these things, and tell the user what to change."""
+    for trait in filter(traits.__contains__, unsavable):
+        reason = f"{traits[trait]}, which {engine} cannot save. {_WAYS_OUT[trait]}."
+        return Objection(reason, fatal=True)
+    return None
 
 
 def find_installations(

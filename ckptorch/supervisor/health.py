@@ -52,6 +52,8 @@ class HealthCheck:
         self._launched = time.monotonic()
         self._is_alive = not restored
         self._gpus: set[tuple[int, str]] = set()
+        self._obstacle: str | None = None
+        self._has_named_obstacle = False
 
     def check_signs_of_life(self) -> None:
         """Raises `EngineError` if a restored job stays stopped. To sleep is a sign of life."""
@@ -62,6 +64,14 @@ class HealthCheck:
                 self._is_alive |= process.status() not in _HALTED
         if not self._is_alive and time.monotonic() - self._launched >= _HALTED_FOR_S:
             raise EngineError("its processes did not run after the restore")
+
+    def new_obstacle(self) -> str | None:
+        """Why saves will fail, said once, and only if two looks in a row find the same thing."""
+        if self._has_named_obstacle:
+            return None
+        earlier, self._obstacle = self._obstacle, self._job.obstacle()
+        self._has_named_obstacle = self._obstacle is not None and self._obstacle == earlier
+        return self._obstacle if self._has_named_obstacle else None
 
     def check_for_gpus(self) -> None:
         """Raises `InputError` if the job holds a GPU open, and its engine cannot save that."""

@@ -11,6 +11,7 @@ from ckptorch.record import events as e
 from ckptorch.record.worker_layout import is_member, is_rank
 from ckptorch.runtime import environment, selection
 from ckptorch.runtime.checkpoint import Checkpointer, read_manifest, set_up
+from ckptorch.sdk.engine import Traits
 from ckptorch.store import Store
 from ckptorch.supervisor import retry
 from ckptorch.supervisor.health import HealthCheck, reporting_activity
@@ -28,6 +29,7 @@ class SingleJob(Workload):
         super().__init__(context)
         self._store = Store(self.job.checkpoints)
         self._resources = ExitStack()
+        self._traits: Traits = {}
         adopt_unrecorded(self._store, self.journal)
 
     @cached_property
@@ -47,6 +49,7 @@ class SingleJob(Workload):
                 self.journal.warn(warning)
         enter = self._resources.enter_context
         self._processes, checkpointer = enter(set_up(self.job, engine, origin, self.journal.warn))
+        self._traits = self._processes.traits
         enter(reporting_activity(self._processes, checkpointer, self.job.path))
         self._start_or_restore(checkpointer, checkpoint)
         if checkpoint:
@@ -82,6 +85,8 @@ class SingleJob(Workload):
 
     def measure(self) -> SaveCost:
         self._health.check_for_gpus()
+        if obstacle := self._health.new_obstacle():
+            warn_of_risk(self.journal, "Checkpoints will fail", obstacle)
         return SaveCost(self._processes.memory_bytes(), self._processes.restart_s)
 
     def wants_save(self, *, is_due: bool, is_requested: bool) -> bool:
@@ -95,6 +100,7 @@ class SingleJob(Workload):
             self._rehearsals.abort()
             if self._is_signalled():
                 return SaveResult(None, _SIGNALLED, Stopped(reason))
+        self._processes.deadline = self.watcher.deadline
         number = self._saver.save(
             # A rank never runs on after a save: its group launches all ranks again together.
             is_last=lambda: is_rank(self.spec) or stop() is not None,
@@ -153,7 +159,7 @@ class SingleJob(Workload):
         if retry.may_switch_engine(self.state, self.spec, run_s):
             with suppress(CkptorchError):
                 tried = [*self.state.abandoned_engines, engine]
-                if selection.choose(self.spec, self._env, tried).suits:
+                if selection.choose(self.spec, self._env, tried, self._traits).suits:
                     self.journal.record(e.Abandoned(engine, reason))
                     return True
         return False

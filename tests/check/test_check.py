@@ -10,6 +10,7 @@ import pytest
 from ckptorch.check import procedure
 from ckptorch.check.run import STDOUT, Output, Problem, Run
 from ckptorch.spec.model import JobSpec
+from support.nodes import UNSAVABLE
 
 pytestmark = pytest.mark.needs("criu")
 
@@ -45,10 +46,8 @@ def test_a_restore_that_changes_the_result_is_found_beside_chance(user):
 
 
 def test_a_program_that_cannot_be_saved_fails_with_the_cause(user):
-    connect = "s = __import__('socket'); a = s.create_server(('127.0.0.1', 0))"
-    body = f"{connect}; b = s.create_connection(a.getsockname()), a.accept()"
-    found = check(user, body, "--time=2s", status=1, steps=9999)
-    assert found["verdict"] == "fails" and "TCP" in found["reason"]
+    found = check(user, UNSAVABLE, "--time=2s", status=1, steps=9999)
+    assert found["verdict"] == "fails" and "deleted" in found["reason"]
 
 
 def test_a_program_that_saves_itself_has_its_directory_in_a_plain_run_too(user):
@@ -71,12 +70,10 @@ def test_a_program_that_fails_anyway_is_bad_input(user):
 
 
 def test_a_state_that_comes_after_the_last_stop_must_be_savable_too(user):
-    connect = "s = __import__('socket'); a = s.create_server(('127.0.0.1', 0))"
     # Under an engine the last step lasts, so that it cannot end before a save has failed.
     linger = "time.sleep(3600 * ('tracker' in os.environ['LD_PRELOAD']))"
-    last = f"{connect}; b = s.create_connection(a.getsockname()), a.accept(); {linger}"
-    found = check(user, f"if step == 11: {last}", status=1, steps=12)
-    assert found["verdict"] == "fails" and "TCP" in found["reason"], found
+    found = check(user, f"if step == 11: {UNSAVABLE}; {linger}", status=1, steps=12)
+    assert found["verdict"] == "fails" and "deleted" in found["reason"], found
 
 
 def ended(stdout=b"1\n", restores=2, **fields):

@@ -5,18 +5,11 @@ import sys
 import pytest
 
 from support.jobs import wait_for
+from support.nodes import UNSAVABLE
 
 pytestmark = pytest.mark.needs("criu")
 
 REHEARSE = {"rehearse": "always"}
-
-# Without root, CRIU cannot dump a connection on the host's network. DMTCP can.
-TALKER = (
-    "import os, socket, time; server = socket.create_server(('127.0.0.1', 0))\n"
-    "ends = socket.create_connection(server.getsockname()), server.accept()\n"
-    "print('ready', flush=True)\n"
-    "while not os.path.exists('go'): time.sleep(0.05)"
-)
 
 
 def test_rehearsal_proves_a_checkpoint_without_touching_real_files(user, engine):
@@ -58,7 +51,8 @@ def test_checkpoint_that_cannot_be_restored_is_reported_at_once(user):
 
 @pytest.mark.needs("dmtcp")
 def test_auto_starts_again_on_the_other_engine(user):
-    user.submit([sys.executable, "-c", TALKER])
+    waiting = "print('ready', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.05)"
+    user.submit([sys.executable, "-c", f"import os, time; {UNSAVABLE}; {waiting}"])
     user.wait_for_output("ready")
     user("checkpoint", "job", status=70)
     user.wait_for_events("started", 2)

@@ -52,6 +52,7 @@ _NEEDS = {
         "run `make test-container`",
     ),
     "lightning": (find_spec("lightning"), "run `make setup`"),
+    "mpi": (_programs("mpicc.mpich", "mpicc.openmpi"), "run `make setup`"),
     "optuna": (find_spec("optuna"), "run `make setup`"),
     "pyslurm": (find_spec("pyslurm"), "install the pyslurm that matches your SLURM"),
     "r": (_programs("Rscript"), "run `make setup`"),
