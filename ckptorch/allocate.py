@@ -17,6 +17,7 @@ from ckptorch.record.state import State
 from ckptorch.sdk import registry
 from ckptorch.sdk.scheduler import ALIVE, Allocation, shown_id
 from ckptorch.supervisor.allocation import supervise
+from ckptorch.supervisor.outage import LONGEST_IDLE_S, Outage
 
 
 def _twin(state: State, allocation: Allocation | None) -> str | None:
@@ -29,27 +30,34 @@ def _twin(state: State, allocation: Allocation | None) -> str | None:
     return None
 
 
+def _open(directory: Path) -> tuple[JobDirectory, Journal] | None:
+    try:
+        job = JobDirectory(directory)
+    except FileNotFoundError:
+        log.info("nothing to do: %s has been moved or removed", directory)
+        return None
+    return job, job.journal()
+
+
 def main() -> None:
     directory, scheduler, ticket = sys.argv[1:]
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
 
-    def is_wanted(journal: Journal) -> bool:
+    def admit(journal: Journal) -> bool:
         if journal.state.ticket != ticket:
             log.info("nothing to do: the job has ended, or was paused or submitted again")
-        return journal.state.ticket == ticket
-
-    def admit(journal: Journal) -> bool:
-        if not is_wanted(journal):
             return False
         if twin := _twin(journal.state, allocation):
             log.info("nothing to do: the job is also in the queue as %s", twin)
         return not twin
 
     try:
-        job = JobDirectory(Path(directory))
-        if not is_wanted(job.journal()):  # Without waiting for whoever has the job now.
+        if not (opened := Outage().wait_out(lambda: _open(Path(directory)), LONGEST_IDLE_S)):
             return
+        job, journal = opened
         allocation = registry.scheduler(scheduler).enclosing_allocation(job.spec)
+        if not admit(journal):  # Without waiting for the lease, or taking it from a silent twin.
+            return
         # The previous allocation may still be packing up, or have died with its node.
         state = supervise(
             job,

@@ -73,7 +73,7 @@ class SlurmAllocation:
             # Newer versions give the end as it was at the start.
             end = None if self._latest else os.environ.get("SLURM_JOB_END_TIME")
             remaining_s = int(end) - time.time() if end and end.isdigit() else None
-            return Outlook(remaining_s, self._ending, self._poll_s())
+            return Outlook(remaining_s, self._ending, self._poll_s(), unknown=True)
         if self._ending:
             self._requeue_before_kill(record)
             return Outlook(ending=self._ending, signals_job=True)

@@ -34,8 +34,11 @@ def run_job(spec: JobSpec, base: Path, on_admission: Callable[[JobDirectory], No
     scheduler, allocation = _enclosing_allocation(spec)
     spec = _as_task(spec, allocation)
     job, _ = open_or_create(spec, base, stdin=_redirected_stdin())
-    last_id = job.journal().state.scheduler_id or ""
-    requeued = allocation is not None and shown_id(allocation.id) == shown_id(last_id)
+    last = job.journal().state
+    last_id = shown_id(last.scheduler_id or "")
+    requeued = allocation is not None and shown_id(allocation.id) == last_id
+    if not requeued:
+        queueing.refuse_if_running_elsewhere(job, last)
 
     def admit(journal: Journal) -> bool:
         state = journal.state

@@ -52,11 +52,14 @@ def stop(path: Path, kind: StopKind, trials: FindTrials = lambda _: ()) -> None:
     with _take_over(job, kind):
         journal = job.journal()
         state = journal.state
+        if not cancels:  # First, so that the sweep goes on if a trial cannot be saved.
+            stop_all(trials(job), kind)
         if state.ticket or (cancels and state.phase == "paused"):
             queueing.dequeue(state)
             reason = ON_REQUEST["cancel" if cancels else "pause"]
             journal.record(e.Ended("cancelled" if cancels else "paused", reason))
-        stop_all(trials(job), "cancel" if cancels else "park")
+        if cancels:
+            stop_all(trials(job), kind)
 
 
 def stop_all(paths: Sequence[Path], kind: StopKind) -> None:
@@ -103,7 +106,9 @@ def remove(path: Path, trials: FindTrials = lambda _: ()) -> None:
     """Delete a job's record, logs and checkpoints, unless it is queued or running."""
     try:
         job = open_job(path)
-    except DamagedError:
+    except DamagedError as error:
+        if isinstance(error.__cause__, OSError):  # It may be whole, and running.
+            raise
         # The path may be a mistyped one, to somebody's own folder with a job.json in it.
         if not ((path / "journal.log").is_file() and (path / "lease").is_dir()):
             raise
@@ -142,6 +147,8 @@ def _take_over(job: JobDirectory, kind: Kind) -> Iterator[None]:
     with ExitStack() as held:
         while True:
             if not current_owner(job.path):  # Trying for the lease fails on a full disk.
+                if kind != "cancel":
+                    _refuse_to_pause_a_silent_job(job, journal, request)
                 with suppress(OwnedError):
                     held.enter_context(Lease(job.path, "control"))
                     break
@@ -153,6 +160,15 @@ def _take_over(job: JobDirectory, kind: Kind) -> Iterator[None]:
             time.sleep(_POLL_S)
         job.requests.withdraw(request)
         yield
+
+
+def _refuse_to_pause_a_silent_job(job: JobDirectory, journal: Journal, request: Request) -> None:
+    """It cannot save now, and to take it out of the queue would lose its work."""
+    try:
+        queueing.refuse_if_running_elsewhere(job, journal.state)
+    except CkptorchError:
+        job.requests.withdraw(request)
+        raise
 
 
 def _answer_to(request: Request, journal: Journal) -> e.Answered | None:

@@ -13,7 +13,7 @@ from ckptorch.errors import InputError, OwnedError, SchedulerError
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
-from ckptorch.record.lease import Lease
+from ckptorch.record.lease import Lease, is_claimed_from_elsewhere
 from ckptorch.record.state import State
 from ckptorch.sdk import registry
 from ckptorch.sdk.scheduler import ALIVE, ArrayScheduler, Held, shown_id
@@ -29,9 +29,23 @@ _RELEASE_DELAY_S = 5.0
 def control(job: JobDirectory) -> Iterator[Journal]:
     """Hold the job's lease, as every function here that takes a journal requires."""
     # A supervisor holds the lease for a moment after `wait` has seen the job's end.
-    has_ended = Journal.at_a_glance(job.path).state.phase not in ("queued", "running")
+    state = Journal.at_a_glance(job.path).state
+    has_ended = state.phase not in ("queued", "running")
+    refuse_if_running_elsewhere(job, state)
     with Lease(job.path, "control", _RELEASE_DELAY_S if has_ended else 0):
         yield job.journal()
+
+
+def refuse_if_running_elsewhere(job: JobDirectory, state: State) -> None:
+    """Call this before taking a lease. An owner that is silent may only be suspended or cut off."""
+    scheduler, known = state.scheduler, state.scheduler_id
+    if not (scheduler and known and state.ticket and is_claimed_from_elsewhere(job.path)):
+        return
+    if registry.scheduler(scheduler).query([known]).get(known) == "running":
+        raise OwnedError(
+            f"Job {job.name!r} is already running or suspended on {state.host}, as "
+            f"{scheduler}'s job {shown_id(known)}. Wait for it, or `ckptorch cancel` it."
+        )
 
 
 def issue_ticket(

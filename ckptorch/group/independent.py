@@ -39,6 +39,8 @@ class Independent(Workers):
             if not stop():
                 error = save_error(asked) or NOT_ALL_SAVED
                 return SaveResult(self._commit_if_all_have_saved(), error)
+        if stop() == "pause" and (refusal := self._pause()):
+            return SaveResult(None, refusal)
         self.end("stop")
         number = self._commit_if_all_have_saved()
         if all(member.has_completed for member in self.ranks):
@@ -48,6 +50,21 @@ class Independent(Workers):
 
     def on_setback(self, setback: e.Setback) -> None:
         self.journal.record(setback)
+
+    def _pause(self) -> str | None:
+        """If one member cannot be saved, the others are launched again. Returns its error."""
+        asked = [member for member in self.members if member.is_running]
+        for member in asked:
+            member.tell("pause")
+        self.wait_until(
+            lambda: self.watcher.must_stop() or all(m.answer or not m.is_running for m in asked)
+        )
+        if self.watcher.must_stop() or not (error := save_error(asked)):
+            return None
+        for member in asked:
+            if member.ended and member.ended.phase == "paused":
+                member.launch(self.state.ticket or "", None)
+        return error
 
     def _origins(self) -> dict[Member, int | None]:
         """None lets a member go on from its own last checkpoint."""

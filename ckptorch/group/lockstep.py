@@ -40,8 +40,11 @@ class Lockstep(Workers):
     def save(
         self, stop: Callable[[], Stop | None], on_durable: Callable[[int], None]
     ) -> SaveResult:
+        def must_stop() -> bool:
+            return stop() not in (None, "pause")  # A pause is refused if no rank can be saved.
+
         def is_over() -> bool:
-            if stop() or self._saved():  # Once one rank has exited, the others cannot go on.
+            if must_stop() or self._saved():  # Once one rank has exited, the others cannot go on.
                 for member in self._active:
                     member.tell("stop")
             elif save_error(self._active):
@@ -49,7 +52,7 @@ class Lockstep(Workers):
             is_cancelled = self.watcher.stop() == "cancel"
             return is_cancelled or self._is_broken() or not any(m.is_running for m in self._active)
 
-        for member in () if stop() or self._saved() else self._active:
+        for member in () if must_stop() or self._saved() else self._active:
             member.tell("save")
         self.wait_until(is_over)
         saved, unfinished = self._saved(), [m for m in self._active if not m.has_completed]
@@ -57,11 +60,11 @@ class Lockstep(Workers):
             self.end("cancel")  # The leader.
             number = self.commit(saved)
             return SaveResult(number, outcome=Stopped(stop(), number))
-        if (error := save_error(self._active)) and not (stop() or saved or self._is_broken()):
+        if (error := save_error(self._active)) and not (must_stop() or saved or self._is_broken()):
             return SaveResult(None, error)
         outcome = self._wind_up()
-        if unfinished and (reason := stop()):
-            outcome = Stopped(reason, None, NOT_ALL_SAVED)
+        if unfinished and must_stop():
+            outcome = Stopped(stop(), None, NOT_ALL_SAVED)
         return SaveResult(None, NOT_ALL_SAVED, outcome)
 
     def on_setback(self, setback: e.Setback) -> None:

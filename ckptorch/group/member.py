@@ -14,6 +14,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -26,13 +27,18 @@ from ckptorch.record import worker_layout
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import STALE_S
+from ckptorch.record.messages import Kind
 from ckptorch.sdk.scheduler import Outlook, Submission
 from ckptorch.spec.model import Hooks, JobSpec, Limits
 from ckptorch.supervisor.allocation import supervise
+from ckptorch.supervisor.outage import Outage
 from ckptorch.supervisor.stop_watcher import WARNING
 
-Command = Literal["save", "stop", "cancel"]
+Command = Literal["save", "pause", "stop", "cancel"]
+"""After `save` and `pause` a member runs on if it cannot be saved, but not after `stop`."""
 
+_REPEATABLE: set[Command] = {"save", "pause"}
+_REQUESTS: dict[bytes, Kind] = {b"save\n": "checkpoint", b"pause\n": "pause", b"cancel\n": "cancel"}
 _NO_LIMIT = 10**9
 
 
@@ -55,7 +61,7 @@ class Member:
         self.events: list[e.Event] = []
         """Since it was last launched."""
         self.answer: e.Answered | None = None
-        """To the last `save` command."""
+        """To the last `save` or `pause` command."""
         self.is_running = False
         """As of the last `look`, so that `events` are complete once this is false."""
         self._step = step
@@ -95,17 +101,18 @@ class Member:
         """What has happened since the last look."""
         if not self.is_running:
             return []
-        self.is_running = self._process is not None and self._process.poll() is None
+        is_running = self._process is not None and self._process.poll() is None
         news = self.journal.catch_up()
+        self.is_running = is_running  # Not before, since the journal may fail to be read.
         self.events += news
         self.answer = next((each for each in news if isinstance(each, e.Answered)), self.answer)
         return news
 
     def tell(self, command: Command) -> None:
-        if command == "save":
+        if command in _REPEATABLE:
             self.answer = None
         if self.is_running and self._process and self._process.stdin and command not in self._told:
-            self._told |= {command} - {"save"}
+            self._told |= {command} - _REPEATABLE
             with suppress(BrokenPipeError):
                 self._process.stdin.write(f"{command}\n".encode())
 
@@ -169,7 +176,7 @@ def _read_commands(job: JobDirectory) -> None:
             if command == b"stop\n":
                 os.kill(os.getpid(), WARNING)
             else:
-                job.requests.post("checkpoint" if command == b"save\n" else "cancel")
+                Outage().wait_out(partial(job.requests.post, _REQUESTS[command]))
     os._exit(1)  # The job's supervisor is dead. This takes the member's processes down too.
 
 

@@ -89,7 +89,7 @@ class Workers(Workload):
         give_up = time.monotonic() + timeout
         while not condition() and time.monotonic() < give_up:
             self.watcher.nap(self.tick_s)
-            self.follow_members()
+            self.context.outage.wait_out(self.follow_members)
 
     def end(self, command: Command) -> None:
         for member in self.members:

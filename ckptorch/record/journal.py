@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +35,8 @@ class Journal:
         self.state = State()
         self.unsaved_since: float | None = None
         """For people only: when a running job last started, was restored or was saved."""
+        self.wait_out: Callable[[Callable[[], None]], None] = lambda write: write()
+        """Runs each write. A supervisor replaces it, to try again while the storage fails."""
         self._digested = 0
         self._log: RecordLog[events.Event] = RecordLog(
             directory / "journal.log", events.Event, events.FORMAT
@@ -65,15 +68,28 @@ class Journal:
             return new
 
     def record(self, *new: events.Event) -> None:
-        with self._lock:
+        unwritten, has_tried = list(new), False
+
+        def write() -> None:
+            nonlocal unwritten, has_tried
+            if has_tried:  # A write that failed may have arrived all the same.
+                written = self.catch_up()
+                unwritten = [event for event in unwritten if event not in written]
+            has_tried = True
+            self._log.append(*unwritten)
+            self.catch_up()
+
+        def write_with_reserve() -> None:
             try:
-                self._log.append(*new)
+                write()
             except OSError as error:
                 if error.errno not in NO_ROOM:
                     raise
                 self._reserve.unlink(missing_ok=True)
-                self._log.append(*new)
-            self.catch_up()
+                write()
+
+        with self._lock:
+            self.wait_out(write_with_reserve)
             self._digest()
         for line in filter(None, map(narrate, new)):
             log.info("%s", line)
@@ -85,8 +101,8 @@ class Journal:
 
     def reserve_room(self) -> None:
         """Set space aside, so that a full disk can still be recorded as the reason for a stop."""
-        if not self._reserve.exists():
-            with suppress(OSError):
+        with suppress(OSError):
+            if not self._reserve.exists():
                 durable.write_atomically(self._reserve, os.urandom(_RESERVE_BYTES))
 
     def _digest(self) -> None:

@@ -4,6 +4,7 @@ Owners are numbered. To take over, link the next number's file into place, which
 too. The highest number owns the job until it empties its file, dies, or stops touching it.
 """
 
+import errno
 import os
 import threading
 import time
@@ -21,7 +22,10 @@ from ckptorch.sdk.transfer import RemoteFiles
 
 FORMAT = 1
 HEARTBEAT_S = 5.0
+SAFE_S = 40.0
+"""How long an owner may act after its last renewal. That leaves it time to stop its job."""
 STALE_S = 60.0
+"""How long an owner on another host must be silent before the job may be taken over."""
 
 Role = Literal["allocation", "control"]
 
@@ -61,6 +65,13 @@ def current_owner(directory: Path) -> Owner | None:
     return _live_owner(files, lease / str(_newest(files, lease)), time.time())
 
 
+def is_claimed_from_elsewhere(directory: Path) -> bool:
+    """Whether an allocation that this host cannot see has the lease, however long it is silent."""
+    files, lease = _LocalFiles(), directory / "lease"
+    owner = _read_owner(files, lease / str(_newest(files, lease)))
+    return owner is not None and owner.role == "allocation" and owner.process.is_alive() is None
+
+
 class Lease:
     """A context manager. Entering raises `OwnedError` if an owner outlasts `wait_s`.
 
@@ -83,6 +94,7 @@ class Lease:
         self._wait_s = wait_s
         self._supersedes = supersedes
         self._number = 0
+        self._renewed = time.monotonic()
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
 
@@ -93,20 +105,27 @@ class Lease:
             if time.monotonic() - began >= patience:
                 raise OwnedError(self._refusal(owner.process))
             time.sleep(0.05 if owner.process.is_alive() else 1)
+        self._renewed = time.monotonic()
         self._heart.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._heart.join()
-        with suppress(FileNotFoundError, ConnectionError):
+        with suppress(OSError):  # Then it goes stale.
             self._files.truncate(self._path, 0)
 
     def check(self) -> None:
-        if _newest(self._files, self._directory) != self._number:
-            raise LeaseLostError(
-                f"{self._directory.parent} was moved, or another process has taken the job over."
-            )
+        """Raises `LeaseLostError`, or `OSError` if the lease cannot be read."""
+        newest, job = _newest(self._files, self._directory), self._directory.parent
+        if not newest and self.is_safe():  # A file system that is not mounted looks empty.
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self._directory))
+        if newest != self._number:
+            raise LeaseLostError(f"{job} was moved, or another process has taken the job over.")
+
+    def is_safe(self) -> bool:
+        """Whether it was renewed so lately that nobody else can have taken it. Does no I/O."""
+        return time.monotonic() - self._renewed < SAFE_S
 
     @property
     def _path(self) -> PurePath:
@@ -149,8 +168,11 @@ class Lease:
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_S):
+            asked = time.monotonic()
             with suppress(OSError):
                 self._files.touch(self._path)
+                if _newest(self._files, self._directory) == self._number:
+                    self._renewed = asked
 
     def _refusal(self, owner: Identity) -> str:
         name = self._directory.parent.name
@@ -169,12 +191,19 @@ def _newest(files: _Files, directory: PurePath) -> int:
         return 0
 
 
+def _read_owner(files: _Files, path: PurePath) -> Owner | None:
+    with suppress(FileNotFoundError, DamagedError):  # A lease that was given up is empty.
+        return durable.decode(b"".join(files.read(path)), Owner, FORMAT, path)
+    return None
+
+
 def _live_owner(files: _Files, path: PurePath, now: float) -> Owner | None:
+    # Read first, because opening the file makes NFS refresh its timestamp.
+    if not (owner := _read_owner(files, path)):
+        return None
     try:
-        # Read first, because opening the file makes NFS refresh its timestamp.
-        owner = durable.decode(b"".join(files.read(path)), Owner, FORMAT, path)
         silent_s = now - files.stat(path).st_mtime
-    except (FileNotFoundError, DamagedError):
+    except FileNotFoundError:
         return None
     alive = owner.process.is_alive()
     # A heartbeat from the future means that a clock was set back since it stopped.

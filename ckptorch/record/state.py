@@ -13,6 +13,12 @@ class Checkpoint(Struct):
     bad: str | None = None
     """Why it is not to be restored."""
     failures: int = 0
+    host: str | None = None
+    """Where it was saved."""
+    is_damaged: bool = False
+    """It is bad only for its stored bytes, which somebody may put right."""
+    blamed_host: str | None = None
+    """A node that could not restore it, and was blamed for that."""
 
 
 class State(Struct):
@@ -78,6 +84,7 @@ class State(Struct):
                 self.host, self.scheduler_id = event.host, event.scheduler_id
                 self.allocations += 1
                 self.fruitless_allocations += 1
+                self._reconsider_damage()
             case e.Started():
                 self.engine, self.engine_why = event.engine, event.why
             case e.Restoring():
@@ -92,7 +99,9 @@ class State(Struct):
             case e.Proven() if event.number in self.checkpoints:
                 self.checkpoints[event.number].proven = True
             case e.Condemned() if event.number in self.checkpoints:
-                self.checkpoints[event.number].bad = event.reason
+                kept = self.checkpoints[event.number]
+                kept.bad = event.reason
+                self.unfit_hosts = [host for host in self.unfit_hosts if host != kept.blamed_host]
             case e.Removed():
                 for number in event.numbers:
                     self.checkpoints.pop(number, None)
@@ -101,7 +110,8 @@ class State(Struct):
             case e.Advanced():
                 self.fruitless_allocations = 0
             case e.Rewound() if event.number in self.checkpoints:
-                self.checkpoints[event.number].bad = None
+                kept = self.checkpoints[event.number]
+                kept.bad, kept.is_damaged = None, False
                 self.rewound_to = event.number
             case e.Setback():
                 self._count(event)
@@ -118,8 +128,15 @@ class State(Struct):
         for kept in self.checkpoints.values():
             kept.failures = 0
 
+    def _reconsider_damage(self) -> None:
+        """Each allocation tries the newest damaged ones again. A restore verifies every byte."""
+        for _, kept in sorted(self.checkpoints.items(), reverse=True):
+            if not kept.is_damaged:
+                break
+            kept.bad, kept.is_damaged = None, False
+
     def _add(self, saved: e.Saved) -> None:
-        self.checkpoints[saved.number] = Checkpoint(saved)
+        self.checkpoints[saved.number] = Checkpoint(saved, host=self.host)
         self.history = [*self.history[:1], *self.history[1:][-_HISTORY:], saved]
         self.last_number = max(self.last_number, saved.number)
         self.saves += 1
@@ -128,14 +145,19 @@ class State(Struct):
         self.fruitless_allocations = 0
 
     def _count(self, setback: e.Setback) -> None:
+        kept = self.checkpoints.get(setback.number or 0)
         if setback.kind == "unfit":
             self.unfit_hosts.append(setback.host or self.host or "")
+            if kept and kept.failures:
+                kept.failures, kept.blamed_host = 0, self.unfit_hosts[-1]
+        elif setback.kind == "damage" and kept:
+            kept.is_damaged = True
         elif setback.kind in ("restore", "crash"):
             self.crashes += setback.kind == "crash"
             if setback.worker and setback.kind == "crash":
                 self.deaths[setback.worker] = self.deaths.get(setback.worker, 0) + 1
-            if setback.number in self.checkpoints:
-                self.checkpoints[setback.number].failures += 1
+            if kept:
+                kept.failures += 1
             else:
                 self.restarts += 1
 
@@ -143,6 +165,7 @@ class State(Struct):
         self.abandoned_engines.append(event.engine)
         for kept in self.checkpoints.values():
             kept.bad = kept.bad or f"{event.engine} was given up: {event.reason}"
+            kept.is_damaged = False
         self.has_saved_work, self.history = False, []
         self.restarts = self.crashes = 0
 

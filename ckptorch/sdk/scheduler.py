@@ -60,6 +60,8 @@ class Outlook:
     """The job has been chosen for eviction, but its processes have not been signalled yet."""
     signals_job: bool = False
     """The `ending` reaches the job's own processes, and not only their supervisor."""
+    unknown: bool = False
+    """The scheduler did not answer. A TERM then counts as an eviction that reached the job too."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ class _Usage:
     def __init__(self, directory: Path) -> None:
         self.oldest_user: dict[bytes, int] = {}  # The oldest checkpoint that needs each chunk.
         self.written_by: dict[str, int] = {}  # The kept checkpoint that wrote each pack.
-        for number in manifest_numbers(directory):
+        self.numbers = manifest_numbers(directory)
+        for number in self.numbers:
             with suppress(DamagedError):
                 manifest = read_manifest(directory, number)
                 self.written_by.update(dict.fromkeys(manifest.new_packs, number))
@@ -38,6 +39,8 @@ def collect_garbage(packs: Packs) -> None:
     directory = packs.directory
     usage = _Usage(directory)
     catalog = packs.reload()
+    if usage.numbers != manifest_numbers(directory):
+        return  # The store was not mounted for a moment, so its packs only seem to be unused.
     stored: Counter[str] = Counter()
     live: Counter[str] = Counter()
     for copy in catalog:

@@ -15,10 +15,9 @@ from ckptorch.store.fileio import create_private, list_directory, read_at
 from ckptorch.store.formats import digest_of
 from ckptorch.store.pack import PACK, SUSPECT, Copy, decompress, read_index
 
-# On NFS, a file that another node has removed is stale and not absent.
-GONE = (errno.ENOENT, errno.ESTALE)
-# A failing disk, or a file system with checksums of its own, reports lost data with these.
-UNREADABLE = (errno.EIO, errno.EBADMSG, errno.EUCLEAN)
+# A failing disk or file server gives these. A save then stores the data anew, but a restore takes
+# them for no proof of damage, since they may pass.
+_UNREADABLE = (errno.EIO, errno.ESTALE, errno.EBADMSG, errno.EUCLEAN)
 
 _ROW = struct.Struct("<32sIIQI")
 
@@ -30,6 +29,7 @@ class Catalog:
         self.directory = directory
         self.packs: list[str] = []
         self.unreadable: dict[str, str] = {}  # For each pack without a usable index, why.
+        self.read_error: OSError | None = None  # If that may be only a passing fault.
         # Packed rows, bucketed by the start of the digest, take a quarter of a dict's memory.
         self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
         names = list_directory(directory)
@@ -73,11 +73,13 @@ class Catalog:
                 self._buckets[_bucket_of(digest)] += row
         except DamagedError as error:
             self.unreadable[name] = str(error)
+        except FileNotFoundError:
+            pass  # Garbage collection has just removed it.
         except OSError as error:
-            if error.errno in UNREADABLE:
-                self.unreadable[name] = f"{path} cannot be read: {error.strerror}."
-            elif error.errno not in GONE:
+            if error.errno not in _UNREADABLE:
                 raise
+            self.unreadable[name] = f"{path} cannot be read: {error.strerror}."
+            self.read_error = OSError(error.errno, error.strerror, str(path))
         else:
             self.packs.append(name)
 
@@ -152,6 +154,7 @@ class Reader:
     def __init__(self, packs: Packs) -> None:
         self._packs = packs
         self._open: dict[str, int] = {}
+        self._read_error: OSError | None = None
 
     def read(self, digest: bytes) -> bytes:
         data = self.find(digest)
@@ -163,13 +166,19 @@ class Reader:
         return data
 
     def find(self, digest: bytes) -> bytes | None:
-        """The chunk from any good copy, wherever garbage collection has moved it."""
+        """The chunk from any good copy, wherever garbage collection has moved it.
+
+        None if every copy is missing or wrong. Raises `OSError` if one could not be read.
+        """
         catalog: Catalog | None = self._packs.catalog()
         while catalog:
+            self._read_error = catalog.read_error
             for copy in catalog.copies(digest):
                 if found := self._load(copy):
                     return found[1]
             catalog = self._packs.newer_than(catalog)
+        if self._read_error:
+            raise self._read_error
         return None
 
     def read_stored(self, copy: Copy) -> bytes | None:
@@ -182,15 +191,17 @@ class Reader:
             os.close(self._open.popitem()[1])
 
     def _load(self, copy: Copy) -> tuple[bytes, bytes] | None:
+        path = self._packs.directory / copy.pack
         try:
             if copy.pack not in self._open:
-                self._open[copy.pack] = os.open(self._packs.directory / copy.pack, os.O_RDONLY)
+                self._open[copy.pack] = os.open(path, os.O_RDONLY)
             stored = read_at(self._open[copy.pack], copy.stored_length, copy.offset)
+        except FileNotFoundError:
+            return None
         except OSError as error:
-            if error.errno in GONE:
-                return None
-            if error.errno not in UNREADABLE:
+            if error.errno not in _UNREADABLE:
                 raise
+            self._read_error = OSError(error.errno, error.strerror, str(path))
         else:
             data = decompress(stored, copy.length)
             if data is not None and digest_of(data) == copy.digest:

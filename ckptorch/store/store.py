@@ -1,5 +1,6 @@
 """The checkpoints of one job. One process at a time may write; any number may read."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from ckptorch.base.durable import sync_directory
 from ckptorch.errors import DamagedError
 from ckptorch.store import fileio, formats
 from ckptorch.store.garbage import collect_garbage
-from ckptorch.store.reader import UNREADABLE, LostChunkError, Packs, Reader
+from ckptorch.store.reader import LostChunkError, Packs, Reader
 from ckptorch.store.writer import Writer
 
 
@@ -111,11 +112,15 @@ class Store:
     def _manifest(self, number: int) -> formats.Manifest:
         try:
             return formats.read_manifest(self._directory, number)
-        except OSError as error:
-            if error.errno not in UNREADABLE:
-                raise
-            path = formats.manifest_path(self._directory, number)
-            raise DamagedError(f"{path} cannot be read: {error.strerror}.") from error
+        except DamagedError:
+            self._check_is_mounted()
+            raise
+
+    def _check_is_mounted(self) -> None:
+        """One that has lost all its files at once is more likely absent than damaged."""
+        if not fileio.list_directory(self._directory):
+            cause = "No checkpoints here. Is the file system mounted?"
+            raise FileNotFoundError(errno.ENOENT, cause, str(self._directory))
 
     def _read(self, batch: list[formats.Chunk]) -> list[bytes]:
         with closing(Reader(self._packs)) as reader:
@@ -142,6 +147,7 @@ class Store:
 
     def _damage_error(self, digest: bytes) -> DamagedError:
         """The error that names the file to blame for a lost chunk."""
+        self._check_is_mounted()
         catalog = self._packs.reload()
         if copies := catalog.copies(digest):
             path, offset = self._directory / copies[0].pack, copies[0].offset

@@ -3,6 +3,8 @@
 import socket
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,7 +20,7 @@ from ckptorch.sdk.scheduler import Allocation, Placement, Submission
 from ckptorch.spec.model import JobSpec
 from ckptorch.supervisor import hooks, retry, save_timing
 from ckptorch.supervisor.loop import Loop
-from ckptorch.supervisor.saving import explain
+from ckptorch.supervisor.outage import LONGEST_IDLE_S, Outage, explain
 from ckptorch.supervisor.single_job import SingleJob
 from ckptorch.supervisor.stop_watcher import StopWatcher
 from ckptorch.supervisor.workload import Context, Workload
@@ -36,22 +38,42 @@ def supervise(
     """`admit` is called once this process owns the job, and says whether it is to run."""
     watcher = StopWatcher(allocation, job.requests, walltime_s)
     with watcher.watching():
-        with Lease(job.path, "allocation", lease_wait_s) as lease:
-            journal = job.journal()
+        with ExitStack() as held:
+            lease, early = Lease(job.path, "allocation", lease_wait_s), Outage(watcher.must_stop)
+            early.wait_out(lambda: held.enter_context(lease), LONGEST_IDLE_S)
+            journal = early.wait_out(job.journal, LONGEST_IDLE_S)
             if not admit(journal):
                 return journal.state
-            journal.reserve_room()
-            ended = retry.before_allocation(journal.state, job.spec)
-            if not ended:
-                journal.record(e.Began(_host(allocation), allocation.id if allocation else None))
-                context = Context(job, journal, lease, watcher, allocation)
-                ended = _with_cause(_run_loop(workload, context), watcher)
-            lease.check()
-            journal.record(replace(ended, at=time.time(), used_s=time.monotonic() - watcher.began))
-            if ended.phase == "queued" and allocation:
-                _requeue(job, journal, allocation)
+            outage = Outage(partial(_must_end, lease, watcher, journal.state))
+            journal.wait_out = outage.wait_out
+            _carry(workload, Context(job, journal, lease, watcher, allocation, outage))
         hooks.after_allocation(job, journal.state)
     return journal.state
+
+
+def _carry(workload: Callable[[Context], Workload], context: Context) -> None:
+    job, journal, watcher = context.job, context.journal, context.watcher
+    journal.reserve_room()
+    ended = retry.before_allocation(journal.state, job.spec)
+    ended = ended or _with_cause(_run_loop(workload, context), watcher)
+    ended = replace(ended, at=time.time(), used_s=time.monotonic() - watcher.began)
+    try:
+        context.outage.wait_out(context.lease.check)
+        journal.record(ended)
+    except OSError as error:
+        # To the next allocation, this one then looks like a lost node.
+        ended = e.Ended("queued", explain(error)) if ended.exit_code is not None else ended
+        journal.state.apply(ended)
+    if ended.phase == "queued" and context.allocation:
+        _requeue(context, context.allocation)
+
+
+def _must_end(lease: Lease, watcher: StopWatcher, state: State) -> bool:
+    """Whether to stop waiting for storage. It raises if another owner has taken over meanwhile."""
+    with suppress(OSError):
+        lease.check()
+    margin_s = (state.plan and state.plan.margin_s) or 0.0
+    return watcher.must_stop() or watcher.is_past_deadline(margin_s)
 
 
 def _host(allocation: Allocation | None) -> str:
@@ -71,21 +93,31 @@ def _with_cause(ended: e.Ended, watcher: StopWatcher) -> e.Ended:
 
 
 def _run_loop(workload: Callable[[Context], Workload], context: Context) -> e.Ended:
+    journal, allocation = context.journal, context.allocation
     try:
-        return Loop(workload(context)).run()
+        journal.record(e.Began(_host(allocation), allocation.id if allocation else None))
+        return Loop(context.outage.wait_out(lambda: workload(context), LONGEST_IDLE_S)).run()
     except LeaseLostError:
         raise
     except OwnedError as error:
         return e.Ended("paused", str(error))
-    except (CkptorchError, OSError) as error:
-        return e.Ended("failed", explain(error))
+    except OSError as error:
+        stop, spec = context.watcher.stop(), context.job.spec
+        requeues = allocation is not None
+        if stop in (None, "deadline", "evicted"):
+            return retry.after_outage(journal.state, spec, explain(error), can_requeue=requeues)
+        return retry.on_request(stop)
+    except CkptorchError as error:
+        return e.Ended("failed", str(error))
 
 
-def _requeue(job: JobDirectory, journal: Journal, allocation: Allocation) -> None:
+def _requeue(context: Context, allocation: Allocation) -> None:
     """The scheduler's backend sends the request: see its `Allocation.requeue`."""
+    journal = context.journal
+    request = submission_for(context.job, journal.state)
     try:
-        scheduler_id = allocation.requeue(submission_for(job, journal.state))
-    except SchedulerError as error:
+        scheduler_id = context.outage.wait_out(lambda: allocation.requeue(request))
+    except (SchedulerError, OSError) as error:
         if allocation.outlook().ending == "cancelled":
             journal.record(e.Ended("cancelled", "Cancelled by the scheduler.", keeps_ticket=True))
         else:

@@ -4,7 +4,8 @@
 """
 
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 
 from msgspec.structs import replace
@@ -15,10 +16,11 @@ from ckptorch.record import events as e
 from ckptorch.record.messages import Request
 from ckptorch.supervisor import retry
 from ckptorch.supervisor.hooks import CheckpointHook
+from ckptorch.supervisor.outage import LONGEST_IDLE_S, explain
 from ckptorch.supervisor.retry import Stop
 from ckptorch.supervisor.save_timing import SavePlanner
 from ckptorch.supervisor.saving import record_setback, warn_of_risk
-from ckptorch.supervisor.workload import Exited, Outcome, Stopped, Workload
+from ckptorch.supervisor.workload import Exited, Outcome, SaveResult, Stopped, Workload
 
 
 class Loop:
@@ -28,6 +30,7 @@ class Loop:
         self._job, self._spec = context.job, workload.spec
         self._journal, self._state = context.journal, workload.state
         self._lease, self._watcher = context.lease, context.watcher
+        self._outage = context.outage
         self._can_requeue = context.allocation is not None
         self._jitter_s = context.allocation.jitter_s if context.allocation else 0.0
         self._hook = CheckpointHook(context.job)
@@ -42,7 +45,8 @@ class Loop:
                 continue
             checkpoint = retry.fallback_point(self._state)
             with closing(self._workload):
-                outcome = self._launch(checkpoint) or self._watch()
+                launch = partial(self._launch, checkpoint)
+                outcome = self._outage.wait_out(launch, LONGEST_IDLE_S) or self._watch()
             if ended := self._conclude(outcome, restored=checkpoint is not None):
                 return ended
             if self._can_requeue and self._watcher.is_past_deadline():
@@ -54,9 +58,13 @@ class Loop:
         if stop := self._watcher.stop():
             return Stopped(stop)
         try:
+            self._lease.check()
             self._workload.launch(checkpoint)
+        except OSError:
+            self._workload.close()
+            raise
         except UnfitNodeError as error:
-            return e.Setback("unfit", str(error))
+            return e.Setback("unfit", str(error), checkpoint)
         except EngineError as error:
             return e.Setback("restore", str(error), checkpoint)
         except DamagedError as error:
@@ -88,36 +96,54 @@ class Loop:
             self._watcher.nap(min(workload.tick_s, 1 if time_left_s is None else time_left_s))
 
     def _step(self, planner: SavePlanner) -> Outcome | None:
+        """A part that the storage fails is left to the next step, and holds up no other part."""
         if planner.is_review_due():
-            self._lease.check()
-            planner.review(self._workload.measure())
-        if outcome := self._workload.poll():
-            return outcome
-        stop, requests = planner.stop(), self._job.requests.pending("checkpoint")
+            with self._despite_storage_errors():
+                self._lease.check()
+            with self._despite_storage_errors():
+                planner.review(self._workload.measure())
+        with self._despite_storage_errors():
+            if outcome := self._workload.poll():
+                return outcome
+        stop, requests, wants_save = planner.stop(), [], False
         if stop == "cancel":
             return Stopped(stop)
-        is_due = planner.is_save_due()
-        if stop or self._workload.wants_save(is_due=is_due, is_requested=bool(requests)):
-            return self._save(planner, stop, requests)
-        return None
+        with self._despite_storage_errors():
+            requests = self._job.requests.pending("checkpoint")
+        with self._despite_storage_errors():
+            wants_save = bool(stop) or self._workload.wants_save(
+                is_due=planner.is_save_due(), is_requested=bool(requests)
+            )
+        return self._save(planner, stop, requests) if wants_save else None
+
+    @contextmanager
+    def _despite_storage_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._outage.report(error)
 
     def _save(
         self, planner: SavePlanner, stop: Stop | None, requests: list[Request]
     ) -> Outcome | None:
         on_durable = partial(self._answer, requests)
-        result = self._workload.save(lambda: stop or planner.stop(), on_durable)
+        try:
+            result = self._workload.save(lambda: stop or planner.stop(), on_durable)
+        except OSError as error:
+            result = SaveResult(None, explain(error), may_pass=True)
         planner.note_save()
-        if result.outcome:
-            requests = self._job.requests.pending("checkpoint")
-        self._answer(requests, result.number, result.error)
-        if result.outcome or result.number:
+        has_failed = not result.number and isinstance(result.outcome, e.Setback | None)
+        with self._despite_storage_errors():
+            if result.outcome:
+                requests = self._job.requests.pending("checkpoint")
+            self._answer(requests, result.number, result.error)
+            if has_failed and stop == "pause":  # To stop now would lose the unsaved work.
+                self._answer(self._job.requests.pending("pause"), None, result.error)
+            if has_failed and not result.outcome and stop in (None, "pause"):
+                warn_of_risk(self._journal, "Checkpoints are failing", result.error)
+        if result.outcome or result.number or stop in (None, "pause"):
             return result.outcome
-        if stop == "pause":  # To stop now would lose the work since the last checkpoint.
-            self._answer(self._job.requests.pending("pause"), None, result.error)
-        elif stop:
-            return Stopped(stop, None, result.error)
-        warn_of_risk(self._journal, "Checkpoints are failing", result.error)
-        return None
+        return Stopped(stop, None, result.error, result.may_pass)
 
     def _answer(
         self, requests: list[Request], number: int | None, error: str | None = None
@@ -131,8 +157,8 @@ class Loop:
 
     def _conclude(self, outcome: Outcome, *, restored: bool) -> e.Ended | None:
         match outcome:
-            case Stopped(stop, number, error):
-                return stop and self._after_stop(self._watcher.stop() or stop, number, error)
+            case Stopped(stop):
+                return stop and self._after_stop(self._watcher.stop() or stop, outcome)
             case Exited(status):
                 return self._if_killed_by_stop(status) or self._after_exit(status, restored)
             case e.Setback():
@@ -142,8 +168,10 @@ class Loop:
 
     def _if_killed_by_stop(self, status: int | None) -> e.Ended | None:
         """An exit that the scheduler caused says nothing about the job, even with status 0."""
-        stop = self._watcher.stop_that_explains_an_exit(wait=status != 0)
-        return self._after_stop(stop) if stop and retry.is_caused_by(stop, status) else None
+        stop = self._watcher.stop_that_explains_an_exit()
+        if stop and retry.is_caused_by(stop, status, got_term=self._watcher.got_term):
+            return self._after_stop(stop)
+        return None
 
     def _after_exit(self, status: int, restored: bool) -> e.Ended | None:
         description, checkpoint = describe_status(status), retry.fallback_point(self._state)
@@ -164,11 +192,15 @@ class Loop:
         self._last_failure = setback.reason
         record_setback(self._journal, self._spec, setback)
 
-    def _after_stop(
-        self, stop: Stop, number: int | None = None, error: str | None = None
-    ) -> e.Ended:
-        used_s = time.monotonic() - self._watcher.began
+    def _after_stop(self, stop: Stop, last_save: Stopped | None = None) -> e.Ended:
+        last_save = last_save or Stopped(stop)
         ended = retry.after_stop(
-            self._state, self._spec, stop, error, used_s=used_s, can_requeue=self._can_requeue
+            self._state,
+            self._spec,
+            stop,
+            last_save.error,
+            may_pass=last_save.may_pass,
+            used_s=time.monotonic() - self._watcher.began,
+            can_requeue=self._can_requeue,
         )
-        return replace(ended, stopped_at=number)
+        return replace(ended, stopped_at=last_save.number)

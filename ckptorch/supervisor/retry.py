@@ -73,6 +73,18 @@ def after_setback(
     return None
 
 
+def after_outage(state: State, spec: JobSpec, cause: str, *, can_requeue: bool) -> e.Ended:
+    """The storage has failed for longer than an allocation waits. That condemns nothing."""
+    reason = f"The storage keeps failing: {cause.rstrip('.')}."
+    if can_requeue and state.fruitless_allocations <= spec.limits.retries:
+        return e.Ended("queued", reason)
+    return e.Ended(
+        "paused",
+        f"{reason} Once it works, `ckptorch resume` goes on. If only the newest checkpoint cannot "
+        "be read, `--from N` goes on from an older one.",
+    )
+
+
 def after_lost_supervisor(spec: JobSpec, setback: e.Setback, losses: int) -> e.Ended | None:
     """For an independent worker whose own supervisor has died `losses` times."""
     if losses <= spec.limits.retries:
@@ -81,23 +93,56 @@ def after_lost_supervisor(spec: JobSpec, setback: e.Setback, losses: int) -> e.E
 
 
 def after_stop(
-    state: State, spec: JobSpec, stop: Stop, error: str | None, *, used_s: float, can_requeue: bool
+    state: State,
+    spec: JobSpec,
+    stop: Stop,
+    error: str | None,
+    *,
+    may_pass: bool,
+    used_s: float,
+    can_requeue: bool,
 ) -> e.Ended:
-    """`error` is that of the last save. `used_s` is this allocation's, not yet in `state`."""
+    """`error` is that of the last save, and `may_pass` if it was the storage's. `used_s` is this
+    allocation's time, which is not yet in `state`."""
     ended = _after_stop(state, spec, stop, state.used_s + used_s, can_requeue)
     if not error:
         return ended
     failure = f"The last checkpoint failed: {error}"
-    if stop == "deadline" and not state.has_saved_work and not has_own_members(spec):
+    if stop == "deadline" and not (may_pass or state.has_saved_work or has_own_members(spec)):
         return e.Ended("failed", failure)  # Another allocation would only end the same way.
     return replace(ended, reason=f"{ended.reason or ''} {failure}".strip())
 
 
-def is_caused_by(stop: Stop, status: int | None) -> bool:
-    """Whether the stop is what ended the job's processes. None is for no exit status at all."""
-    # Ctrl-C and a plain kill reach only the supervisor, but `kill -1` or a shutdown reach all.
+def on_request(stop: Stop) -> e.Ended:
+    """For a stop that a person asked for, and after which the job is not requeued."""
+    if stop in ("cancel", "descheduled"):
+        by = "`ckptorch cancel`" if stop == "cancel" else "the scheduler"
+        return e.Ended("cancelled", f"Cancelled by {by}.", keeps_ticket=stop == "descheduled")
+    if stop in ("pause", "park"):
+        return e.Ended("paused", "Paused on request.")
+    return e.Ended("paused", "Interrupted by a signal.", keeps_ticket=True)
+
+
+def is_caused_by(stop: Stop, status: int | None, *, got_term: bool) -> bool:
+    """Whether the stop may be what ended the job's processes. None is for no exit status at all."""
+    # Ctrl-C reaches only the supervisor. A TERM may have reached all, as at a shutdown, and then
+    # even status 0 may be only that of the program's handler.
     was_killed = status is None or status < 0 or status > 128
-    return stop in ("evicted", "descheduled") or (stop == "interrupted" and was_killed)
+    return got_term or stop in ("evicted", "descheduled") or (stop == "interrupted" and was_killed)
+
+
+def is_last_try(state: State, spec: JobSpec, number: int) -> bool:
+    """Whether one more failure would mark the checkpoint as bad."""
+    return state.checkpoints[number].failures >= spec.limits.retries
+
+
+def suspects_node(state: State, number: int) -> bool:
+    """Whether restores that keep failing are blamed on this node, and not on the checkpoint.
+
+    That is so for the first such node, if the job has never been saved on it.
+    """
+    has_worked_here = any(kept.host == state.host for kept in state.checkpoints.values())
+    return not has_worked_here and not state.checkpoints[number].blamed_host
 
 
 def is_crash(status: int, *, restored: bool, saved: bool) -> bool:
@@ -152,13 +197,8 @@ def expired(state: State, keep: int) -> tuple[int, ...]:
 
 
 def _after_stop(state: State, spec: JobSpec, stop: Stop, used_s: float, requeues: bool) -> e.Ended:
-    if stop in ("cancel", "descheduled"):
-        by = "`ckptorch cancel`" if stop == "cancel" else "the scheduler"
-        return e.Ended("cancelled", f"Cancelled by {by}.", keeps_ticket=stop == "descheduled")
-    if stop in ("pause", "park"):
-        return e.Ended("paused", "Paused on request.")
-    if stop == "interrupted":
-        return e.Ended("paused", "Interrupted by a signal.", keeps_ticket=True)
+    if stop not in ("deadline", "evicted"):
+        return on_request(stop)
     if at_limit := _at_limit(state, spec, used_s):
         return at_limit
     if stop == "deadline" and (stalled := _no_progress(state, spec)):

@@ -13,19 +13,14 @@ from ckptorch.runtime.processes import JobProcesses
 from ckptorch.spec.model import JobSpec
 from ckptorch.store import Store
 from ckptorch.supervisor import health, retry
+from ckptorch.supervisor.outage import explain
 
 # A dump fails now and then because it meets a process that is just exiting. Such failures are
 # quick, so they get more tries than `limits.retries` gives.
 _QUICK_FAILURE_S = 2.0
 _MOST_QUICK_TRIES = 8
 _MOST_FAILURES_OF_AN_EXIT = 2
-
-
-def explain(error: Exception) -> str:
-    if isinstance(error, OSError) and error.errno in NO_ROOM:
-        place = f" ({error.filename})" if error.filename else ""
-        return f"The disk or quota is full{place}. Free some space, or set checkpoint.dir."
-    return str(error)
+_STORAGE_NAP_S = 0.5
 
 
 def adopt_unrecorded(store: Store, journal: Journal) -> None:
@@ -37,8 +32,8 @@ def adopt_unrecorded(store: Store, journal: Journal) -> None:
             try:
                 journal.record(read_manifest(store, number).saved, *choice)
             except DamagedError as error:
-                damage = e.Condemned(number, str(error))
-                journal.record(e.Saved(number, 0, 0, 0, 0), damage, *choice)
+                damage = e.Setback("damage", str(error), number), e.Condemned(number, str(error))
+                journal.record(e.Saved(number, 0, 0, 0, 0), *damage, *choice)
 
 
 def record_setback(journal: Journal, spec: JobSpec, setback: e.Setback) -> None:
@@ -68,7 +63,7 @@ class Saver:
         restored: int | None = None,
     ) -> None:
         self.error = ""
-        self.engine_failed = False
+        self.engine_failed = self.storage_failed = False
         self._spec = spec
         self._journal = journal
         self._processes = processes
@@ -81,12 +76,14 @@ class Saver:
         *,
         is_last: Callable[[], bool],
         deadline: float | None = None,
+        waits_for_storage: Callable[[], bool] = lambda: False,
         before_commit: Callable[[], None] = lambda: None,
         on_durable: Callable[[int], None] = lambda _: None,
     ) -> int | None:
         """The new checkpoint's number; or None, with `error` set, and the job running if it can.
 
-        If `is_last` says so once the job is captured, it is left frozen.
+        If `is_last` says so once the job is captured, it is left frozen. While
+        `waits_for_storage` says so, there is no limit on the tries that an `OSError` ends.
         """
         tries = 0
         while True:
@@ -97,6 +94,7 @@ class Saver:
                 return self._try(is_last, before_commit, on_durable)
             except _SAVE_ERRORS as error:
                 self.error, self.engine_failed = explain(error), isinstance(error, EngineError)
+                self.storage_failed = isinstance(error, OSError)
                 is_full = isinstance(error, OSError) and error.errno in NO_ROOM
                 hopeless = is_full or isinstance(error, SaveCalledOffError)
             self._processes.thaw()
@@ -105,6 +103,9 @@ class Saver:
                 if tries - 1 > _MOST_FAILURES_OF_AN_EXIT:
                     self._journal.record(e.Setback("save", earlier_error))
                 return None
+            if self.storage_failed and waits_for_storage():
+                time.sleep(_STORAGE_NAP_S)
+                continue
             now = time.monotonic()
             allowed = self._spec.limits.retries + 1
             if now - began < _QUICK_FAILURE_S:
@@ -116,9 +117,9 @@ class Saver:
 
     def prune(self) -> None:
         if numbers := retry.expired(self._journal.state, self._spec.checkpoint.keep):
-            # In this order, a crash in between only makes them reappear until the next time.
-            self._journal.record(e.Removed(numbers))
+            # In this order, a failure in between only makes them reappear until the next time.
             with suppress(OSError):
+                self._journal.record(e.Removed(numbers))
                 self._store.remove(numbers)
 
     def _try(

@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from functools import cached_property
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property, partial
 from pathlib import Path
 
-from ckptorch.errors import CkptorchError
+from ckptorch.errors import CkptorchError, EngineError, UnfitNodeError
 from ckptorch.record import events as e
 from ckptorch.record.worker_layout import is_member, is_rank
 from ckptorch.runtime import environment, selection
 from ckptorch.runtime.checkpoint import Checkpointer, read_manifest, set_up
+from ckptorch.runtime.processes import EngineSetup
 from ckptorch.sdk.engine import Traits
 from ckptorch.store import Store
 from ckptorch.supervisor import retry
+from ckptorch.supervisor.fence import Fence
 from ckptorch.supervisor.health import HealthCheck, reporting_activity
 from ckptorch.supervisor.rehearsal import Rehearsals
 from ckptorch.supervisor.retry import Stop
@@ -22,6 +24,7 @@ from ckptorch.supervisor.saving import SaveCalledOffError, Saver, adopt_unrecord
 from ckptorch.supervisor.workload import Context, Exited, Outcome, SaveResult, Stopped, Workload
 
 _SIGNALLED = "the scheduler began to end the job while it was being saved"
+_HELD = "the job was held still, since its lease could not be renewed"
 
 
 class SingleJob(Workload):
@@ -30,6 +33,7 @@ class SingleJob(Workload):
         self._store = Store(self.job.checkpoints)
         self._resources = ExitStack()
         self._traits: Traits = {}
+        self._has_changed_installation = False
         adopt_unrecorded(self._store, self.journal)
 
     @cached_property
@@ -51,7 +55,14 @@ class SingleJob(Workload):
         self._processes, checkpointer = enter(set_up(self.job, engine, origin, self.journal.warn))
         self._traits = self._processes.traits
         enter(reporting_activity(self._processes, checkpointer, self.job.path))
-        self._start_or_restore(checkpointer, checkpoint)
+        try:
+            self._start_or_restore(checkpointer, checkpoint)
+        except EngineError as error:
+            if not (checkpoint and retry.is_last_try(self.state, self.spec, checkpoint)):
+                raise
+            self._after_last_try(engine, checkpoint, error)
+            return
+        self._fence = enter(closing(Fence(self.context.lease, self._processes)))
         if checkpoint:
             self.journal.record(e.Restored(checkpoint, time.monotonic() - began))
         self._checkpointer = checkpointer
@@ -72,7 +83,25 @@ class SingleJob(Workload):
             message = f"files were rolled back; what that removed is kept in {aside}"
             self.journal.record(e.Notice(message, warning=False))
 
+    def _after_last_try(self, engine: EngineSetup, checkpoint: int, failure: EngineError) -> None:
+        """Before a checkpoint is given up, rule out that the fault is this node's."""
+        self.close()
+        try:
+            scratch = self.spec.checkpoint.scratch
+            working = selection.working_installation(engine.name, self._env, scratch, fresh=True)
+        except EngineError as error:
+            raise UnfitNodeError(str(error)) from failure
+        if working != engine.installation and not self._has_changed_installation:
+            self._has_changed_installation = True
+            self.launch(checkpoint)
+        elif retry.suspects_node(self.state, checkpoint):
+            raise UnfitNodeError(f"Its restores keep failing here: {failure}") from failure
+        else:
+            raise failure
+
     def poll(self) -> Outcome | None:
+        if self._fence.is_holding:
+            return None
         self._checkpointer.check_files()
         if (status := self._processes.poll()) is not None:
             return Exited(status)
@@ -90,6 +119,8 @@ class SingleJob(Workload):
         return SaveCost(self._processes.memory_bytes(), self._processes.restart_s)
 
     def wants_save(self, *, is_due: bool, is_requested: bool) -> bool:
+        if self._fence.is_holding:
+            return False
         readiness = self._processes.proceed()
         return readiness == "saved" or (readiness == "ready" and (is_due or is_requested))
 
@@ -101,15 +132,19 @@ class SingleJob(Workload):
             if self._is_signalled():
                 return SaveResult(None, _SIGNALLED, Stopped(reason))
         self._processes.deadline = self.watcher.deadline
+        if self._fence.is_holding:
+            return SaveResult(None, _HELD, may_pass=True)
         number = self._saver.save(
             # A rank never runs on after a save: its group launches all ranks again together.
             is_last=lambda: is_rank(self.spec) or stop() is not None,
             deadline=self.watcher.deadline,
-            before_commit=self._check_before_commit,
+            waits_for_storage=lambda: self._has_time_for_last_save(stop()),
+            before_commit=partial(self._check_before_commit, self._fence.times_held),
             on_durable=on_durable,
         )
         if not number:
-            return SaveResult(None, self._saver.error, self._after_failed_save(reason))
+            outcome = self._after_failed_save(reason)
+            return SaveResult(None, self._saver.error, outcome, self._saver.storage_failed)
         if self._processes.frozen:
             self._rehearsals.abort()
         if not self._rehearsals.running:
@@ -128,12 +163,17 @@ class SingleJob(Workload):
         may_restart = never_saved and stop in (None, "deadline")
         if may_restart and self._abandon_engine(self._saver.error, self._processes.run_s):
             return Stopped(None)
-        if stop == "pause" and not self._processes.is_imaged:
-            return Stopped(stop, None, self._saver.error)
         return None
 
-    def _check_before_commit(self) -> None:
+    def _has_time_for_last_save(self, stop: Stop | None) -> bool:
+        allocation = self.context.allocation
+        is_late = self.watcher.is_past_deadline(allocation.jitter_s if allocation else 0.0)
+        return stop == "deadline" and self.watcher.deadline is not None and not is_late
+
+    def _check_before_commit(self, times_held_before: int) -> None:
         self.context.lease.check()
+        if self._fence.times_held != times_held_before:  # The image might hold a SIGSTOP.
+            raise SaveCalledOffError(_HELD)
         if self._is_signalled():
             raise SaveCalledOffError(_SIGNALLED)
 

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ckptorch.record.messages import Requests
@@ -13,7 +13,7 @@ from ckptorch.sdk.scheduler import Allocation, Ending
 from ckptorch.supervisor.retry import Stop
 
 WARNING = signal.SIGUSR1
-_SIGNAL_LAG_S = 0.2
+_SIGNAL_LAG_S, _LONGEST_SIGNAL_LAG_S = 0.2, 5.0
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -31,8 +31,10 @@ class StopWatcher:
         self.ending: Ending | None = None
         self.given_notice = False
         self._signals_job = False
+        self._scheduler_is_silent = False
         self._signals: set[int] = set()
         self._explained: set[int] = set()
+        self._requested: set[str] = set()
         # Unlike a lock or an event, this may be used from a signal handler.
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -40,8 +42,8 @@ class StopWatcher:
     def deadline(self) -> float | None:
         return min(filter(None, (self._own_deadline, self._announced_deadline)), default=None)
 
-    def is_past_deadline(self) -> bool:
-        return self.deadline is not None and time.monotonic() > self.deadline
+    def is_past_deadline(self, margin_s: float = 0.0) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline - margin_s
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -76,6 +78,7 @@ class StopWatcher:
         if outlook.remaining_s is not None:
             self._announced_deadline = asked + outlook.remaining_s
         self._signals_job |= outlook.signals_job
+        self._scheduler_is_silent = outlook.unknown
         self.given_notice |= outlook.notice
         self.ending = self.ending or outlook.ending
         return outlook.next_poll_s
@@ -85,7 +88,9 @@ class StopWatcher:
         if (signals := set(self._signals)) != self._explained:
             self.ask()  # A scheduler sends the same signals for different reasons.
             self._explained = signals
-        kinds = {request.kind for request in self._requests.pending()}
+        with suppress(OSError):  # Signals and the deadline count even while the storage fails.
+            self._requested = {request.kind for request in self._requests.pending()}
+        kinds = self._requested
         if "cancel" in kinds:
             return "cancel"
         if kinds & {"pause", "park"}:
@@ -93,15 +98,20 @@ class StopWatcher:
         if self.ending:
             return "descheduled" if self.ending == "cancelled" else "evicted"
         if signals - {WARNING}:
-            return "evicted" if self.given_notice else "interrupted"
+            return "evicted" if self.given_notice or self._has_unexplained_term() else "interrupted"
         # Notice of an eviction signals nobody, so it is handled like an earlier deadline.
         return "deadline" if signals or self.given_notice else None
 
-    def stop_that_explains_an_exit(self, *, wait: bool = True) -> Stop | None:
+    def must_stop(self) -> bool:
+        """A pause need not happen: it is refused if the job cannot be saved."""
+        return self.stop() not in (None, "pause")
+
+    def stop_that_explains_an_exit(self) -> Stop | None:
         """Schedulers signal a job's processes before its supervisor, so ask again after an exit."""
-        if wait:
-            self.nap(_SIGNAL_LAG_S)
+        self.nap(_SIGNAL_LAG_S)
         self.ask()
+        if self._scheduler_is_silent and not self._signals:
+            self.nap(_LONGEST_SIGNAL_LAG_S)  # The signal is then the only evidence.
         return self.stop()
 
     @property
@@ -111,7 +121,10 @@ class StopWatcher:
     def job_was_signalled(self) -> bool:
         """If so, an image of the job would hold processes that are dead or have begun to exit."""
         self.stop()
-        return self._signals_job
+        return self._signals_job or self._has_unexplained_term()
+
+    def _has_unexplained_term(self) -> bool:
+        return self.got_term and self._scheduler_is_silent
 
     def _note(self, number: int, _frame: object) -> None:
         self._signals.add(number)

@@ -9,6 +9,7 @@ from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease
 from ckptorch.sdk.scheduler import Allocation
+from ckptorch.supervisor.outage import Outage
 from ckptorch.supervisor.retry import Stop
 from ckptorch.supervisor.save_timing import SaveCost
 from ckptorch.supervisor.stop_watcher import StopWatcher
@@ -23,6 +24,7 @@ class Context:
     lease: Lease
     watcher: StopWatcher
     allocation: Allocation | None
+    outage: Outage
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Stopped:
     number: int | None = None
     """The checkpoint that it stopped in, if its last save succeeded."""
     error: str | None = None
+    may_pass: bool = False
 
 
 Outcome = Exited | Stopped | e.Setback | e.Ended
@@ -52,6 +55,8 @@ class SaveResult:
     error: str | None = None
     outcome: Outcome | None = None
     """Set unless the workload is still running after the save."""
+    may_pass: bool = False
+    """The error was one of the storage, and says nothing about the job."""
 
 
 class Workload(ABC):

@@ -12,7 +12,7 @@ from random import Random
 from ckptorch.base.processes import last_lines
 from ckptorch.control import actions
 from ckptorch.control.status import glance, statuses
-from ckptorch.errors import CkptorchError, InputError
+from ckptorch.errors import CkptorchError, EngineError, InputError, OwnedError
 from ckptorch.record import events as e
 from ckptorch.sdk.batch import Queues
 from ckptorch.spec.model import Sweep
@@ -39,14 +39,18 @@ class Controller(Workload):
         super().__init__(context)
         assert self.spec.sweep
         self._sweep = self.spec.sweep
-        self._log = SweepLog(self.job.path, self._sweep.metric)
         self._policy = policy_for(self._sweep)
         self._jobs = TrialJobs(self.job)
         self._queues = Queues()
+        self._warned: set[str] = set()
+        self._read_journals()
+
+    def _read_journals(self) -> None:
+        self._log = SweepLog(self.job.path, self._sweep.metric)
         self._pool = ThreadPoolExecutor(_ACTIONS_AT_ONCE)
         self._runners: dict[str, TrialRunner] = {}
-        self._warned: set[str] = set()
         self._last_seen: object = None
+        self._is_in_step = True
 
     @property
     def _trials(self) -> list[Trial]:
@@ -61,11 +65,18 @@ class Controller(Workload):
             return None  # No further trial is to start.
         began = time.process_time()
         self.context.lease.check()
+        if not self._is_in_step:  # The storage failed in mid-round, so go on as after a crash.
+            self._pool.shutdown()
+            self._read_journals()
+        self._is_in_step = False
         try:
             is_done = self._steer()
-        except CkptorchError:
+        except CkptorchError as error:
+            if isinstance(error.__cause__, OSError):
+                raise error.__cause__ from None
             self._stop_trials("park")
             raise
+        self._is_in_step = True
         # Quick while trials are, and never busy enough to take a core from them.
         patient_s = _SHORTEST_NAP_S + (time.monotonic() - self.watcher.began) / 2000
         self.tick_s = min(max(patient_s, 4 * (time.process_time() - began)), _LONGEST_NAP_S)
@@ -75,6 +86,12 @@ class Controller(Workload):
         self, stop: Callable[[], Stop | None], on_durable: Callable[[int], None]
     ) -> SaveResult:
         """All that the controller knows is in its journal, and the trials run on without it."""
+        if stop() == "pause":
+            self._is_in_step = False
+            try:
+                self._stop_trials("pause")
+            except (EngineError, OwnedError) as error:
+                return SaveResult(None, str(error))
         return SaveResult(None, outcome=Stopped(stop()))
 
     def wants_save(self, *, is_due: bool, is_requested: bool) -> bool:
@@ -82,6 +99,7 @@ class Controller(Workload):
 
     def close(self) -> None:
         self._pool.shutdown()
+        self._is_in_step = False
         if self.watcher.stop() == "descheduled":
             self._stop_trials("cancel")
 

@@ -1,5 +1,6 @@
 import errno
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -116,16 +117,20 @@ def test_damage_is_remembered_on_a_disk_that_takes_no_marker(store, directory, m
     assert load(store, 2) == [DATA]
 
 
-@pytest.mark.parametrize(("code", "raised"), [(errno.EIO, DamagedError), (errno.ENOMEM, OSError)])
-def test_only_the_disks_own_errors_count_as_damage(store, directory, monkeypatch, code, raised):
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.ENOMEM])
+@pytest.mark.parametrize("module", [reader, formats])
+def test_bytes_that_cannot_be_read_are_no_damage(store, monkeypatch, module, code):
     def fail(*_):
         raise OSError(code, os.strerror(code))
 
     save(store, 1, DATA)
-    monkeypatch.setattr(reader, "read_at", fail)
-    with pytest.raises(raised):
-        store.verify(1)
-    assert bool(list(directory.glob("*.suspect"))) == (raised is DamagedError)
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "read_at", fail)
+        with pytest.raises(OSError, match=os.strerror(code)):
+            store.verify(1)
+        with suppress(OSError):
+            store.remove([])
+    assert load(store, 1) == [DATA]
 
 
 def test_a_later_format_is_refused_and_left_alone(store, directory, monkeypatch):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from ckptorch.errors import DamagedError
 from ckptorch.store import Store
 from ckptorch.store.chunking import MAX_CHUNK, PAGE
 from support.store import KIB, MIB, add, blobs, commit, disk_usage, load, noise, save, text
@@ -45,7 +44,7 @@ def test_a_pipe_and_a_file_give_the_same_blob_and_it_reads_back(store, directory
 def test_reading_an_empty_store_creates_nothing(store, tmp_path):
     assert store.numbers() == []
     store.remove([1])
-    with pytest.raises(DamagedError, match="manifest is missing"):
+    with pytest.raises(FileNotFoundError, match="mounted"):
         store.document(1)
     assert list(tmp_path.iterdir()) == []
 

@@ -13,7 +13,7 @@ import pytest
 from ckptorch.base import durable
 from ckptorch.base.processes import Identity
 from ckptorch.record import lease
-from ckptorch_criu.install import installed_criu
+from support.broken_criu import wrap_criu
 from support.jobs import wait_for
 
 pytestmark = pytest.mark.needs("criu")
@@ -27,21 +27,6 @@ def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 3] ^= 1
     path.write_bytes(data)
-
-
-def wrap_criu(user, lines):
-    """Put a `criu` on PATH that runs these shell lines first, for real jobs only."""
-    real = installed_criu() or shutil.which("criu")
-    (user.root / "bin").mkdir()
-    wrapper = user.root / "bin/criu"
-    wrapper.write_text(
-        f"#!/bin/sh\ncd {user.root}\nif [ -e armed ]; then {lines}\nfi\n"
-        f'cd "$OLDPWD"\nexec {real} "$@"\n'
-    )
-    wrapper.chmod(0o755)
-    user.env["PATH"] = f"{wrapper.parent}:{user.env['PATH']}"
-    user.env["XDG_CACHE_HOME"] = str(user.root / "cache")
-    return user.root / "armed"
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 999), os.unlink])
@@ -119,18 +104,6 @@ def test_job_is_not_saved_again_after_its_dump_was_killed(user, counter):
     user("checkpoint", "job", status=None)
     counter.finish()
     assert [event["number"] for event in user.events("restored")] == [1]
-
-
-def test_a_sweep_stops_its_trials_even_if_they_cannot_be_saved(user, counter):
-    armed = wrap_criu(user, '[ "$1" = dump ] && exit 1')
-    job = {"command": counter.COMMAND, "scheduler": "local", "engine": "criu"}
-    sweep = {"job": job, "space": {"x": {"grid": [1]}}, "metric": {"name": "count"}}
-    (user.dir / "job.yaml").write_text(json.dumps(sweep))
-    user("sweep", "job.yaml")
-    user.wait_for_output("count 1", "job-000")
-    armed.touch()
-    user("pause", "job")
-    assert "last checkpoint failed" in user.status("job-000")["reason"]
 
 
 def test_a_copied_job_leaves_the_originals_checkpoints_alone(user, counter):

@@ -239,7 +239,8 @@ def finish_self_saver(user):
 def test_each_save_of_a_program_without_a_signal_is_committed_once(user, self_saver):
     user.allow(2)
     user.wait_for_events("saved", 2)
-    user("pause", "job", status=None)
+    assert "nothing new" in user("pause", "job", status=70).stderr
+    user("cancel", "job")
     assert len(user.checkpoints()) == 2
     finish_self_saver(user)
 
@@ -249,8 +250,8 @@ def test_half_written_state_is_never_committed(user, self_saver):
     (user.dir / "hold").touch()
     user.allow(2)
     wait_for(lambda: (user.job_dir() / "state" / "second").read_text() == "2", "half a file")
-    user("pause", "job", status=None)
-    assert "second is open for writing" in user.status()["reason"]
+    assert "second is open for writing" in user("pause", "job", status=70).stderr
+    user("cancel", "job")
     assert len(user.checkpoints()) == 1
     (user.dir / "hold").unlink()
     finish_self_saver(user)

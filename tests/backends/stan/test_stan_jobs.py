@@ -10,6 +10,7 @@ import pytest
 
 from support.cmdstan import MODELS
 from support.jobs import wait_for
+from support.outage import Outage
 from support.stan_fits import (
     StanCsv,
     run_plainly,
@@ -182,3 +183,15 @@ def test_a_job_that_gets_nowhere_is_not_requeued_for_ever(user, stan_command):
     job = write_gated_job(user, command, walltime="2s", limits={"retries": 0})
     user("submit", job, "--wait", status=70)
     assert "no draw within an allocation" in user.log()
+
+
+def test_a_pause_that_cannot_save_leaves_the_fit_running(user, stan_command):
+    outage = Outage(user)
+    user.submit(stan_command("eight_schools", "num_samples=100000000 thin=1000"), engine="stan")
+    draws = user.dir / "output.csv"
+    user.until(lambda: draws.exists() and draws.stat().st_size, "the first draws")
+    with outage.of("/checkpoints"):
+        assert "runs on" in user("pause", "job", status=70).stderr
+    size = draws.stat().st_size
+    user.until(lambda: draws.stat().st_size > size, "more draws")
+    assert len(user.events("began")) == 1

@@ -1,0 +1,58 @@
+"""Holds a job still while its lease cannot be renewed, so that it never runs in two places.
+
+A node that is cut off from the job's directory cannot learn that another has taken the job over.
+Its job could still write to other file systems, and to this one once the connection is back.
+"""
+
+import signal
+import threading
+from contextlib import suppress
+
+import psutil
+
+from ckptorch.base.processes import send_signal
+from ckptorch.record.journal import log
+from ckptorch.record.lease import Lease
+from ckptorch.runtime.processes import JobProcesses
+
+_TICK_S = 0.2
+
+
+class Fence:
+    """It has a thread of its own, because a file server that is silent blocks the supervisor."""
+
+    def __init__(self, lease: Lease, job: JobProcesses) -> None:
+        self.times_held = 0
+        self._lease = lease
+        self._job = job
+        self._held: list[psutil.Process] = []
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="fence", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held) or not self._lease.is_safe()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        # It logs only after it has acted, since the log lies on the storage that may be silent.
+        while not self._closed.wait(_TICK_S):
+            if not self._lease.is_safe():
+                self._hold()
+            elif self._held:
+                send_signal(self._held, signal.SIGCONT)
+                self._held = []
+                log.warning("the job was held still until its lease could be renewed")
+
+    def _hold(self) -> None:
+        """Processes that are stopped already stay so afterwards: an engine may rely on that."""
+        for process in self._job.all():
+            with suppress(psutil.Error):
+                if process not in self._held and process.status() != psutil.STATUS_STOPPED:
+                    self.times_held += not self._held
+                    self._held.append(process)
+                    process.suspend()

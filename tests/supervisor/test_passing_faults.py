@@ -1,0 +1,208 @@
+"""A fault that may pass is no verdict on a job, a checkpoint or an exit status."""
+
+import errno
+import os
+import signal
+from contextlib import ExitStack, suppress
+
+import psutil
+import pytest
+
+from ckptorch.record import lease
+from ckptorch_criu.install import installed_criu
+from support.broken_criu import wrap_criu
+from support.outage import Outage
+
+pytestmark = pytest.mark.needs("criu")
+
+
+@pytest.fixture
+def outage(user):
+    return Outage(user)
+
+
+def states(user):
+    return [each["state"] for each in user.checkpoints()]
+
+
+@pytest.mark.parametrize(
+    ("paths", "code"),
+    [("/lease", errno.ESTALE), ("/requests", errno.EIO), (r"/\.ckptorch/", errno.EDQUOT)],
+)
+def test_job_runs_on_while_its_directory_fails(user, counter, outage, paths, code):
+    counter.submit()
+    with outage.of(paths, code):
+        outage.wait_for_hits(2)
+        counter.allow(2)
+        user.wait_for_output("count 2")
+    user("checkpoint", "job")
+    status = counter.finish()
+    assert (status["allocations"], status["restores"]) == (1, 0)
+
+
+def test_the_end_of_a_job_is_recorded_once_the_journal_is_back(user, counter, outage):
+    counter.submit()
+    with outage.of("journal.log"):
+        counter.allow(4)
+        user.wait_for_output("count 4")
+        outage.wait_for_hits(3)
+    assert counter.finish()["allocations"] == 1
+
+
+def test_last_save_is_tried_again_until_the_deadline(user, counter, outage):
+    counter.submit(walltime="1h")
+    supervisor = lease.current_owner(user.job_dir()).process.pid
+    with outage.of("/checkpoints"):
+        os.kill(supervisor, signal.SIGUSR1)
+        outage.wait_for_hits(10)
+    user.wait_for_events("restored")
+    status = counter.finish()
+    assert (status["restores"], len(user.events("started"))) == (1, 1)
+
+
+def test_first_allocation_whose_store_fails_to_its_end_is_requeued(user, counter, outage):
+    with outage.of("/checkpoints/"):
+        counter.submit(walltime="2s")
+        user.wait_for_events("began", 2)
+    counter.finish()
+
+
+@pytest.mark.parametrize("paths", [r"\.pack", r"\.manifest", "/checkpoints"])
+def test_restore_waits_for_storage_that_cannot_be_read(user, counter, engine, outage, paths):
+    counter.submit(engine)
+    counter.save_at(2)
+    user("pause", "job")
+    with outage.of(paths):
+        user("resume", "job")
+        outage.wait_for_hits(6)
+    counter.finish()
+    assert not user.events("condemned")
+    assert [each["number"] for each in user.events("restored")] == [2]
+
+
+def test_allocation_waits_for_a_job_directory_that_cannot_be_read(user, counter, outage):
+    counter.submit()
+    counter.save_at(2)
+    with outage.of(r"job\.json"):
+        os.kill(lease.current_owner(user.job_dir()).process.pid, signal.SIGKILL)
+        outage.wait_for_hits(3)
+    assert counter.finish()["restores"] == 1
+
+
+def test_store_that_is_not_mounted_is_not_damaged(user, counter):
+    store = user.root / "store"
+    counter.submit(checkpoint={"dir": store})
+    counter.save_at(2)
+    user("pause", "job")
+    away = store.rename(user.root / "away")
+    store.mkdir()
+    assert "mounted" in user("verify", "job", status=70).stderr
+    user("resume", "job")
+    user.until(lambda: "mounted" in user.log(), "a word about the store")
+    away.rename(store)
+    counter.finish()
+    assert states(user) == ["good", "good"]
+
+
+def test_checkpoint_that_verifies_again_is_used_again(user, counter):
+    counter.submit()
+    user("pause", "job")
+    (pack,) = user.job_dir().glob("checkpoints/*.pack")
+    good = pack.read_bytes()
+    pack.write_bytes(bytes(4096) + good[4096:])
+    user("resume", "job", "--wait", status=70)
+    assert states(user) == ["bad"]
+    pack.write_bytes(good)
+    user("resume", "job")
+    counter.finish()
+    assert states(user) == ["good"]
+
+
+def test_engine_that_fails_on_this_node_condemns_no_checkpoint(user, counter):
+    broken = wrap_criu(user, '[ "$1" = restore ] && exit 1')
+    user.env["XDG_DATA_HOME"] = str(user.root)  # So that there is no other CRIU to turn to.
+    counter.submit(limits={"retries": 1})
+    counter.save_at(2)
+    user("pause", "job")
+    broken.touch()
+    user("resume", "job")
+    assert "self-test" in user.wait()["reason"]
+    assert states(user) == ["good", "good"]
+    broken.unlink()
+    user("resume", "job")
+    counter.finish()
+    assert [each["number"] for each in user.events("restored")] == [2]
+
+
+def test_another_installation_takes_over_from_one_that_has_broken(user, counter):
+    if not installed_criu():
+        pytest.skip("needs the CRIU of `ckptorch setup` beside the one on PATH")
+    broken = wrap_criu(user, '[ "$1" = restore ] && exit 1')
+    counter.submit(limits={"retries": 0})
+    broken.touch()
+    user.cycle()
+    counter.finish()
+    assert states(user) == ["good"]
+
+
+def test_exit_0_of_a_term_handler_is_no_success(user, engine):
+    script = 'trap "exit 0" TERM; echo began; until [ -e go ]; do sleep 0.05; done; echo done'
+    user.submit(script, engine=engine, checkpoint={"every": "never"})
+    user.wait_for_output("began")
+    user("checkpoint", "job")
+    supervisor = psutil.Process(lease.current_owner(user.job_dir()).process.pid)
+    launcher = next(p for p in user.processes() if p.name().endswith("launcher"))
+    (shell,) = launcher.children()
+    supervisor.suspend()  # So that it finds the exit and its own TERM at the same time.
+    shell.terminate()
+    user.until(lambda: not shell.is_running(), "the handler")
+    supervisor.terminate()
+    supervisor.resume()
+    assert user.wait()["state"] == "paused"
+    (user.dir / "go").touch()
+    user("resume", "job", "--wait")
+    assert user.stdout() == "began\ndone\n"
+
+
+def is_held(user):
+    """Whether the counter's shell is stopped. It has no other process that could print."""
+    with suppress(psutil.Error):
+        shells = [p for p in user.processes() if "gate" in " ".join(p.cmdline())]
+        return shells and all(p.status() == psutil.STATUS_STOPPED for p in shells)
+    return False
+
+
+@pytest.fixture
+def cut_off(user, counter, engine, outage):
+    """The job's lease cannot be renewed, until the test calls the function that this gives."""
+    user.env["CKPTORCH_TEST_LEASE_SPEED"] = "8"
+    counter.submit(engine)
+    with ExitStack() as stack:
+        stack.enter_context(outage.of("/lease", errno.ESTALE))
+        user.until(lambda: is_held(user), "the job to be held")
+        counter.allow(2)
+        yield stack.close
+
+
+def test_job_is_held_while_its_lease_cannot_be_renewed(user, counter, cut_off):
+    assert user.stdout() == "count 1\n"
+    cut_off()
+    user.wait_for_output("count 2")
+    user.cycle()
+    counter.finish()
+
+
+def test_held_job_never_runs_again_once_another_has_its_lease(user, cut_off):
+    (user.job_dir() / "lease/999").touch()
+    cut_off()
+    user.wait_for_exit_of_processes()
+    assert user.stdout() == "count 1\n"
+    assert not user.events("ended")
+
+
+def test_rm_does_not_take_an_unreadable_job_for_a_damaged_one(user, counter, outage):
+    counter.submit()
+    user("pause", "job")
+    with outage.of(r"job\.json"):
+        user("rm", "job", status=70)
+    assert states(user) == ["good"]
