@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Trait, Traits
 from ckptorch.sdk.engine_tools import find_installations, gpu_objection, holding_objection
-from ckptorch_criu.install import install_criu, installed_criu
+from ckptorch_criu import install
 from ckptorch_criu.session import CriuSession
 
 _UNSAVABLE: tuple[Trait, ...] = ("infiniband", "io_uring", "kernel object", "device", "namespaces")
@@ -25,13 +25,19 @@ class CriuEngine:
 
     def installations(self, env: Mapping[str, str]) -> list[Installation]:
         on_path = shutil.which("criu", path=f"{env.get('PATH', '')}:/usr/sbin")
-        return find_installations([on_path, installed_criu()], r"Version: (\S+)", env)
+        return find_installations([on_path, *install.all_installed()], r"Version: (\S+)", env)
 
-    def install(self, report: Callable[[str], None]) -> None:
-        install_criu(report)
+    def install(self, report: Callable[[str], None], mirror: str | None = None) -> None:
+        install.install_criu(report, mirror)
+
+    def download(self, report: Callable[[str], None], mirror: str | None) -> Mapping[str, bytes]:
+        return install.download_criu(mirror, report)
+
+    def install_downloaded(self, report: Callable[[str], None], files: Mapping[str, bytes]) -> None:
+        install.install_packages(files, report)
 
     def portable_directory(self) -> Path | None:
-        criu = installed_criu()
+        criu = install.installed_criu()
         return criu.parent if criu else None
 
     def can_restore(self, saved_by: str, version: str) -> bool:

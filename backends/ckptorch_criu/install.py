@@ -1,180 +1,216 @@
-"""Installs CRIU for one user, without root, from Debian's packages.
+"""Installs CRIU without root, and finds what has been installed.
 
-Debian's releases carry a CRIU too old to work rootless, so it comes from the unstable suite, with
-the loader and libraries of that suite beside it. The system's own apt state is never changed.
+An install is a directory that never changes once it has its name, because running jobs and stored
+checkpoints may need it. The first is `ckptorch/criu` in the user's data directory, and later ones
+are `criu.2`, `criu.3` and so on beside it.
 """
 
+import errno
+import fcntl
+import itertools
 import os
 import re
 import shutil
-import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from ckptorch.sdk import CkptorchError
+from ckptorch.sdk import CkptorchError, wait_until
+from ckptorch_criu.pins import Downloads, load_pins
+from ckptorch_criu.unpack import output_of, unpack
 
-OLDEST_VERSION = "4.2"
-_SUITE = "sid"
-_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+Report = Callable[[str], None]
+Version = tuple[int, ...]
+
+_UNFINISHED = ".criu-"
+_LONGEST_WAIT_S = 300
 _ADVICE = (
-    f"Ask your site to install CRIU {OLDEST_VERSION} or newer, or build it as criu.org/Installation"
-    " describes, and put `criu` on PATH. It needs no privileges, only user namespaces."
-    " Where those are switched off, put DMTCP on PATH instead."
+    "Name a Debian mirror with --mirror, or set https_proxy. Without a network, run `ckptorch setup"
+    " --pack FILE` elsewhere and `ckptorch setup --from FILE` here. Or ask your site to put CRIU"
+    " 4.2 or newer on PATH."
 )
 
-# The system's hooks, pins and exemptions from signature checks are not meant for this download.
-_APT_CONFIG = """
-#clear APT::Update::Pre-Invoke;
-#clear APT::Update::Post-Invoke;
-#clear APT::Update::Post-Invoke-Success;
-#clear APT::Default-Release;
-#clear APT::Architectures;
-APT::Update::Error-Mode "any";
-APT::Get::AllowUnauthenticated "false";
-APT::Install-Recommends "false";
-Acquire::AllowInsecureRepositories "false";
-Acquire::Languages "none";
-Acquire::Retries "3";
-Dir::Etc::SourceParts "/dev/null";
-Dir::Etc::Preferences "/dev/null";
-Dir::Etc::PreferencesParts "/dev/null";
-Debug::NoLocking "true";
-"""
+
+def all_installed() -> list[Path]:
+    """The user's own installs and then the shared ones, with the latest of each first."""
+    shared = (os.environ.get("XDG_DATA_DIRS") or "/usr/local/share:/usr/share").split(":")
+    homes = [_own_home(), *(Path(each, "ckptorch") for each in shared if os.path.isabs(each))]
+    return [criu for home in homes for criu in _installed_in(home)]
 
 
 def installed_criu() -> Path | None:
-    """The CRIU that `install_criu` left for this user, if any."""
-    criu = _destination() / "criu"
-    return criu if os.access(criu, os.X_OK) else None
+    return next(iter(all_installed()), None)
 
 
-def install_criu(report: Callable[[str], None]) -> Path:
-    """Install CRIU if it is missing, telling `report` of each step. Returns the program."""
-    if criu := installed_criu():
-        return criu
-    destination = _destination()
+def install_criu(report: Report, mirror: str | None = None) -> Path:
+    """Install CRIU, unless one as new as the pinned one is there and runs. Returns the program."""
+    pinned = _version_among(package.path for package in load_pins().packages)
+
+    def find() -> Path | None:
+        return next((each for each in all_installed() if _version_of(each) >= pinned), None)
+
+    return find() or _install(find, partial(download_criu, mirror, report), report)
+
+
+def download_criu(mirror: str | None, report: Report) -> Downloads:
+    from ckptorch_criu.download import download  # Every job would pay for importing HTTP and TLS.
+
     try:
-        mirror = _debian_mirror()
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".criu-", dir=destination.parent) as scratch:
-            work = Path(scratch)
-            for package in _download(mirror, work, report):
-                _run("dpkg-deb", "--extract", package, work / "unpacked")
-            _assemble(work / "unpacked", work / "criu")
-            _run(work / "criu" / "criu", "--version")
-            _publish(work / "criu", destination)
-    except (OSError, CkptorchError) as error:
-        raise CkptorchError(f"Cannot install CRIU in {destination}: {error}\n{_ADVICE}") from error
-    report(f"Installed CRIU in {destination}")
-    return destination / "criu"
+        return download(mirror, report)
+    except CkptorchError as error:
+        raise CkptorchError(f"Cannot download CRIU: {error}\n{_ADVICE}") from error
 
 
-def _destination() -> Path:
+def install_packages(packages: Mapping[str, bytes], report: Report) -> Path:
+    """Install what `download_criu` gave on another machine, unless the user has that version."""
+    pins = load_pins().packages
+    for pin in pins:
+        if pin.path in packages and (fault := pin.fault_in(packages[pin.path])):
+            raise CkptorchError(f"The bundle's {pin.name} is refused: {fault}. Pack a new bundle.")
+    if packages.keys() - {pin.path for pin in pins}:
+        report(
+            "The bundle has other packages than this ckptorch pins. They pass its own checksums, "
+            "so you are trusting whoever packed it."
+        )
+    version = _version_among(packages)
+
+    def find() -> Path | None:
+        own = _installed_in(_own_home())
+        return next((each for each in own if _version_of(each) == version), None)
+
+    return find() or _install(find, lambda: packages, report)
+
+
+def _install(
+    find: Callable[[], Path | None], obtain: Callable[[], Mapping[str, bytes]], report: Report
+) -> Path:
+    home = _own_home()
+    with _explaining_failure(home):
+        home.mkdir(parents=True, exist_ok=True)
+        if os.statvfs(home).f_flag & os.ST_NOEXEC:
+            raise CkptorchError("its file system is mounted noexec")
+    with _taking_turns(home, report):
+        if criu := find():
+            return criu
+        packages = obtain()
+        try:
+            with _explaining_failure(home), _unfinished_directory(home) as directory:
+                unpack(packages.values(), directory)
+                output_of(directory / "criu", "--version")
+                criu = _publish(directory, find)
+        except CkptorchError:
+            if not (criu := find()):  # Otherwise another run has won, and cleared ours away.
+                raise
+        _clear_unfinished(home)
+    report(f"Installed CRIU in {criu.parent}")
+    return criu
+
+
+def _own_home() -> Path:
     data_home = Path(os.environ.get("XDG_DATA_HOME", ""))
     if not data_home.is_absolute():
         data_home = Path.home() / ".local" / "share"
-    return data_home / "ckptorch" / "criu"
+    return data_home / "ckptorch"
 
 
-def _debian_mirror() -> str:
-    if not (shutil.which("apt-get") and _KEYRING.exists()):
-        raise CkptorchError("this machine does not have Debian's apt.")
-    query = ("apt-get", "indextargets", "--format", "$(REPO_URI)")
-    # Labels are known only once apt has fetched its lists; until then, go by the address.
-    mirrors = _run(*query, "Label: Debian").split() or [
-        address
-        for address in _run(*query, "--no-release-info", "Component: main").split()
-        if re.search(r"/debian(\.list)?/?$", address)
-    ]
-    if not mirrors:
-        raise CkptorchError("apt's sources name no Debian mirror.")
-    return mirrors[0]
+def _installed_in(home: Path) -> list[Path]:
+    numbered = {}
+    with suppress(OSError):
+        for name in os.listdir(home):
+            if match := re.fullmatch(r"criu(?:\.(\d+))?", name):
+                numbered[int(match[1] or 1)] = home / name / "criu"
+    latest_first = (numbered[number] for number in sorted(numbered, reverse=True))
+    return [criu for criu in latest_first if os.access(criu, os.X_OK)]
 
 
-def _download(mirror: str, work: Path, report: Callable[[str], None]) -> list[Path]:
-    """Fetch CRIU's package and those of its libraries. apt checks them against Debian's keys."""
-    archives = work / "cache" / "archives"
-    (archives / "partial").mkdir(parents=True)
-    (work / "lists" / "partial").mkdir(parents=True)
-    (work / "status").touch()
-    (work / "apt.conf").write_text(_APT_CONFIG)
-    (work / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} {_SUITE} main\n")
-    private_state = (
-        f"--config-file={work}/apt.conf",
-        f"-oDir::Cache={work}/cache",
-        f"-oDir::Cache::Archives={archives}",
-        f"-oDir::Cache::pkgcache={work}/cache/pkgcache.bin",
-        f"-oDir::State::Lists={work}/lists",
-        f"-oDir::State::status={work}/status",
-        f"-oDir::Etc::SourceList={work}/sources.list",
-    )
-
-    def apt(program: str, *arguments: str) -> str:
-        return _run(program, *private_state, *arguments, cwd=archives)
-
-    report(f"Reading the package list of Debian {_SUITE}")
-    apt("apt-get", "update")
-    record = apt("apt-cache", "show", "--no-all-versions", "criu")
-    fields = dict(re.findall(r"^(\S+): (.*)$", record, re.MULTILINE))
-    version = fields.get("Version", "0")
-    if subprocess.call(["dpkg", "--compare-versions", version, "ge", OLDEST_VERSION]) != 0:
-        raise CkptorchError(f"Debian {_SUITE} has no CRIU that new for this architecture.")
-
-    report(f"Downloading CRIU {version} and its libraries")
-    # The package also depends on Python, for tools that ckptorch does not use.
-    libraries = re.findall(r"(?:^|, )(lib[^\s,]+)", fields["Depends"])
-    apt("apt-get", "install", "--yes", "--download-only", *libraries)
-    apt("apt-get", "download", "criu")
-    return sorted(archives.glob("*.deb"))
+def _version_of(criu: Path) -> Version:
+    """Lower than any version if the program does not run."""
+    with suppress(OSError, CkptorchError):
+        return _parse_version(r"Version: ([\d.]*\d)", output_of(criu, "--version")) or (-1,)
+    return (-1,)
 
 
-def _assemble(unpacked: Path, target: Path) -> None:
-    """Gather the program, the libraries that it loads and a script that runs it with them."""
-    program = unpacked / "usr" / "sbin" / "criu"
-    loader = next(unpacked.glob("usr/lib/*-linux-*/ld*.so.*"), None)
-    if loader is None:
-        raise CkptorchError("Debian's packages hold no dynamic loader.")
-    loaded = _run(loader, "--library-path", loader.parent, "--list", program)
-    libraries = [loader.parent / name for name in re.findall(r"^\s*(lib\S+) =>", loaded, re.M)]
-    (target / "lib").mkdir(parents=True)
-    for file in (program, loader, *libraries):
-        shutil.copy(file, target / "lib")
-    # No subshells: CRIU runs in PID namespaces where every process id matters.
-    (target / "criu").write_text(
-        "#!/bin/sh\n"
-        "lib=${0%/*}/lib\n"
-        f'exec "$lib/{loader.name}" --library-path "$lib" "$lib/criu" "$@"\n'
-    )
-    (target / "criu").chmod(0o755)
+def _version_among(paths: Iterable[str]) -> Version:
+    return _parse_version(r"/criu_([\d.]*\d)", " ".join(paths)) or (0,)
 
 
-def _publish(assembled: Path, destination: Path) -> None:
-    for path in (*assembled.rglob("*"), assembled):
+def _parse_version(pattern: str, text: str) -> Version | None:
+    match = re.search(pattern, text)
+    return tuple(map(int, re.findall(r"\d+", match[1]))) if match else None
+
+
+@contextmanager
+def _explaining_failure(home: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, CkptorchError) as error:
+        raise CkptorchError(
+            f"Cannot install CRIU in {home}: {str(error).rstrip('.')}. "
+            "To install it elsewhere, set XDG_DATA_HOME."
+        ) from error
+
+
+@contextmanager
+def _taking_turns(home: Path, report: Report) -> Iterator[None]:
+    """Spares the mirror when a whole array runs `setup`. Nothing else depends on this lock, since
+    it may be missing, or hold for one host only, on a cluster's file system."""
+    path, descriptor = home / ".setup.lock", -1
+
+    def is_our_turn() -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    with _explaining_failure(home):
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        if not is_our_turn():
+            report("Waiting for another `ckptorch setup`")
+            wait_until(is_our_turn, _LONGEST_WAIT_S, longest_nap=0.2)
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+        os.close(descriptor)
+
+
+@contextmanager
+def _unfinished_directory(home: Path) -> Iterator[Path]:
+    directory = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=home))
+    try:
+        yield directory
+    finally:
+        shutil.rmtree(directory, ignore_errors=True)
+
+
+def _publish(directory: Path, find: Callable[[], Path | None]) -> Path:
+    """Give `directory` the first free name, unless another run has just installed the same."""
+    for path in (*directory.rglob("*"), directory):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-    try:
-        assembled.rename(destination)
-    except OSError as error:
-        # If another run has just installed CRIU, keep its copy, which may already be in use.
-        if not installed_criu():
-            raise CkptorchError(f"{error.strerror}. Remove it and try again.") from error
+    numbers = itertools.count(1)
+    while True:
+        destination = directory.with_name(f"criu.{next(numbers)}".removesuffix(".1"))
+        try:
+            return directory.rename(destination) / "criu"
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                raise
+        if criu := find():
+            return criu
 
 
-def _run(*argv: str | Path, cwd: Path | None = None) -> str:
-    result = subprocess.run(
-        argv,
-        cwd=cwd,
-        env={**os.environ, "LC_ALL": "C"},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if result.returncode != 0:
-        tail = "\n".join(result.stderr.splitlines()[-5:])
-        raise CkptorchError(f"{Path(argv[0]).name} exited with {result.returncode}:\n{tail}")
-    return result.stdout
+def _clear_unfinished(home: Path) -> None:
+    """Remove what killed runs have left."""
+    for directory in list(home.glob(f"{_UNFINISHED}*")):
+        # Renamed first, so that a run that is still alive cannot publish what is half removed.
+        with suppress(OSError):
+            discarded = directory.rename(home / f"{_UNFINISHED}{os.urandom(8).hex()}")
+            shutil.rmtree(discarded, ignore_errors=True)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,6 @@ from ckptorch.errors import CkptorchError
 from ckptorch.runtime import environment
 from ckptorch.runtime.selection import working_installation
 from ckptorch.sdk import registry
-from ckptorch.sdk.engine import Installable
 from ckptorch.spec.model import JobSpec
 
 
@@ -41,7 +40,7 @@ def try_engines(spec: JobSpec) -> Iterator[Diagnosis]:
     env = environment.prepare(spec)
     for name in registry.engines():
         if name in general_engines():
-            yield _try_engine(name, spec, env)
+            yield try_engine(name, spec, env)
         else:
             message = f"needs no process image; for jobs that set `engine: {name}`"
             yield Diagnosis("engine", name, None, message)
@@ -59,21 +58,7 @@ def try_schedulers() -> Iterator[Diagnosis]:
             yield Diagnosis("scheduler", name, False, str(error))
 
 
-def install_engines(spec: JobSpec, report: Callable[[str], None]) -> Iterator[Diagnosis]:
-    """Those that can be installed and do not work yet."""
-    env = environment.prepare(spec)
-    for name in general_engines():
-        engine, found = registry.engine(name), _try_engine(name, spec, env)
-        if not found.ok and isinstance(engine, Installable):
-            try:
-                engine.install(report)
-                found = _try_engine(name, spec, env)
-            except CkptorchError as error:
-                found = Diagnosis("engine", name, False, str(error))
-        yield found
-
-
-def _try_engine(name: str, spec: JobSpec, env: environment.Environment) -> Diagnosis:
+def try_engine(name: str, spec: JobSpec, env: environment.Environment) -> Diagnosis:
     engine = registry.engine(name)
     if not engine.installations(env.variables):
         return Diagnosis("engine", name, None, "is not installed", engine.advice)

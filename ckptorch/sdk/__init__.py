@@ -14,6 +14,7 @@ from ckptorch.errors import (
 )
 from ckptorch.sdk.engine import (
     STATE_VARIABLE,
+    Downloadable,
     Engine,
     ImageReader,
     ImageWriter,
@@ -48,7 +49,7 @@ from ckptorch.spec.model import Array, JobSpec
 __all__ = [
     # Engines
     "Engine", "Installable", "Installation", "Objection", "Trait", "Traits", "STATE_VARIABLE",
-    "Session", "SelfSaving", "Readiness", "Stage", "ImageReader", "ImageWriter",
+    "Session", "SelfSaving", "Readiness", "Stage", "ImageReader", "ImageWriter", "Downloadable",
     # Schedulers
     "Scheduler", "ArrayScheduler", "Submission", "Finding", "QueueState", "Held", "ALIVE",
     "Allocation", "Placement", "Spread", "Outlook", "Ending", "MARK", "shown_id", "EXIT_UNFINISHED",

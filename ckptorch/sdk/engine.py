@@ -200,3 +200,17 @@ class Installable(Protocol):
     """An engine that `ckptorch setup` can install for the user."""
 
     def install(self, report: Callable[[str], None]) -> None: ...
+
+
+@runtime_checkable
+class Downloadable(Protocol):
+    """An `Installable` engine that also serves `setup`'s `--mirror`, `--pack` and `--from`."""
+
+    def install(self, report: Callable[[str], None], mirror: str | None = None) -> None: ...
+
+    def download(self, report: Callable[[str], None], mirror: str | None) -> Mapping[str, bytes]:
+        """The files, by name, from which `install_downloaded` installs on another machine."""
+
+    def install_downloaded(
+        self, report: Callable[[str], None], files: Mapping[str, bytes]
+    ) -> None: ...
