@@ -1,5 +1,7 @@
 """Every error that ckptorch reports, and the exit statuses of its commands."""
 
+from collections.abc import Sequence
+
 EXIT_BAD_INPUT = 2
 EXIT_FAILURE = 70
 EXIT_UNFINISHED = 75
@@ -37,6 +39,16 @@ class WorkerDiedError(EngineError):
     def __init__(self, message: str, worker: str | None) -> None:
         super().__init__(message)
         self.worker = worker
+
+
+class ConflictError(CkptorchError):
+    """The job cannot go on without undoing what somebody else did to these `paths`."""
+
+    exit_status = EXIT_UNFINISHED
+
+    def __init__(self, message: str, paths: Sequence[str]) -> None:
+        super().__init__(message)
+        self.paths = tuple(paths)
 
 
 class UnfitNodeError(CkptorchError):

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from threading import Thread
 
 from ckptorch.sdk import (
     EngineError,
@@ -22,6 +23,7 @@ from ckptorch.sdk import (
     wait_until,
 )
 from ckptorch.sdk.engine_tools import SEMAPHORES_LIBRARY, FifoDrain, unix_server
+from ckptorch_criu import sizes
 from ckptorch_criu.cpu import CpuState
 from ckptorch_criu.descriptors import Descriptors
 from ckptorch_criu.install import installed_criu
@@ -97,8 +99,9 @@ class CriuSession:
     def restore(self, image: ImageReader, timeout: float) -> None:
         pid_file = self._stage.workspace / "root.pid"
         last_pid = int(b"".join(image.stream(_LAST_PID)))
+        files = sizes.without_sizes(b"".join(image.stream(sizes.IMAGE)))
         with (
-            unix_server(self._stage.image / _STREAMER_SOCKET, partial(_serve_image, image)),
+            unix_server(self._stage.image / _STREAMER_SOCKET, partial(_serve_image, image, files)),
             self._descriptors.restoring(image),
         ):
             # Detached, because in the foreground CRIU swallows the job's exit status.
@@ -250,7 +253,7 @@ class CriuSession:
         return f"Another process holds a lock on {', '.join(sorted(files))}." if files else ""
 
 
-def _serve_image(image: ImageReader, criu: socket.socket) -> None:
+def _serve_image(image: ImageReader, files: bytes, criu: socket.socket) -> None:
     """CRIU names a file, is told whether it exists, and if so passes a pipe to receive it through.
 
     Each message is a length, followed by a protocol buffer of one field.
@@ -263,7 +266,15 @@ def _serve_image(image: ImageReader, criu: socket.socket) -> None:
         criu.sendall(_LENGTH.pack(len(reply)) + reply)
         if exists:
             for pipe in socket.recv_fds(criu, 1, 1)[1]:
-                image.send(name, pipe)
+                if name == sizes.IMAGE:
+                    Thread(target=_send_files, args=(files, pipe), daemon=True).start()
+                else:
+                    image.send(name, pipe)
+
+
+def _send_files(files: bytes, descriptor: int) -> None:
+    with suppress(BrokenPipeError), open(descriptor, "wb") as pipe:
+        pipe.write(files)
 
 
 def _remove_hidden_files(shm: Path) -> None:

@@ -15,6 +15,10 @@ int fcntl64(int descriptor, int command, ...) {
     return fcntl(descriptor, command, argument);
 }
 
+/* At a restart DMTCP would cut each open file back to its saved size. The job's own additions have
+ * been rolled back by then, so whatever is still there is somebody else's. */
+int dmtcp_skip_truncate_file_at_restart(const char *path) { return 1; }
+
 /* An open O_TMPFILE file fails the restart. Callers, used to file systems without that flag, fall
  * back to creating a file and deleting it, which DMTCP can save. */
 #define WITHOUT_TMPFILE(name)                                                                      \

@@ -17,27 +17,50 @@ class OpenFiles:
     """Open for both reading and writing, or mapped, and so not known to be append-only."""
     mapped: set[str] = field(default_factory=set)
     """Mapped for writing, which need not show in a file's timestamps."""
+    positioned: set[str] = field(default_factory=set)
+    """Written at an offset or through a mapping, and not just at the end."""
+    appenders: dict[str, dict[tuple[int, str], int]] = field(default_factory=dict)
+    """For each process and descriptor that can only append, where its last write ended."""
+    read: set[str] = field(default_factory=set)
+    """Open or mapped for reading only. Working directories are among them."""
     code: set[str] = field(default_factory=set)
     """Executables and libraries."""
     untracked: set[str] = field(default_factory=set)
     """Dynamically linked programs that were started without ckptorch's tracker library."""
+    silent: set[int] = field(default_factory=set)
+    """The processes that lack that library for any reason, or cannot be examined."""
 
     def scan(self, pids: Iterable[int]) -> None:
         for pid in pids:
-            with suppress(OSError):  # It has just exited.
+            try:
                 self._scan_mappings(pid)
+                self.read.add(os.readlink(f"/proc/{pid}/cwd"))
                 for descriptor in os.listdir(f"/proc/{pid}/fd"):
                     with suppress(FileNotFoundError):
                         self._scan_descriptor(pid, descriptor)
+            except PermissionError:
+                self.silent.add(pid)
+            except OSError:
+                pass  # It has just exited.
 
     def _scan_descriptor(self, pid: int, descriptor: str) -> None:
         link = f"/proc/{pid}/fd/{descriptor}"
         # The link's own permission bits show how the file was opened.
         path, access = os.readlink(link), os.lstat(link).st_mode
-        if _is_named(path) and access & 0o200:
-            self.written.add(path)
-            if access & 0o400:
-                self.random_access.add(path)
+        if not _is_named(path):
+            return
+        if not access & 0o200:
+            self.read.add(path)
+            return
+        self.written.add(path)
+        if access & 0o400:
+            self.random_access.add(path)
+        with open(f"/proc/{pid}/fdinfo/{descriptor}", "rb") as details:
+            _, position, _, flags, *_ = details.read().split()
+        if not int(flags, 8) & os.O_APPEND:
+            self.positioned.add(path)
+        elif not access & 0o400:
+            self.appenders.setdefault(path, {})[pid, descriptor] = int(position)
 
     def _scan_mappings(self, pid: int) -> None:
         program, names = os.readlink(f"/proc/{pid}/exe"), set()
@@ -48,12 +71,16 @@ class OpenFiles:
                     continue
                 names.add(os.path.basename(path))
                 if b"w" in access and b"s" in access:
-                    for group in (self.written, self.random_access, self.mapped):
+                    for group in (self.written, self.random_access, self.positioned, self.mapped):
                         group.add(path)
                 elif b"x" in access:
                     self.code.add(path)
-        if "libc.so.6" in names and native.TRACKER.name not in names:
-            self.untracked.add(program)
+                else:
+                    self.read.add(path)
+        if native.TRACKER.name not in names:
+            self.silent.add(pid)
+            if "libc.so.6" in names:
+                self.untracked.add(program)
 
 
 def _is_named(path: str) -> bool:

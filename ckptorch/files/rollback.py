@@ -1,22 +1,50 @@
-"""Rolls files back. Whatever that removes or overwrites is first set aside.
+"""Carries out a rollback's steps. Whatever that removes or overwrites is first set aside.
 
 Every step compares what is there with what should be, so a rollback that was killed is simply
 run again.
 """
 
 import os
-import shutil
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
 from typing import BinaryIO
 
-from ckptorch.base.durable import open_private
+from blake3 import blake3
+
 from ckptorch.base.paths import PathMap
+from ckptorch.files.aside import Aside
 from ckptorch.files.file_log import FileLog
-from ckptorch.files.snapshot import Entry, Files, describe, kind_of, status_of, status_reader
+from ckptorch.files.snapshot import Entry, describe, kind_of, status_of, status_reader
 from ckptorch.store import Store
+
+_BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Undo:
+    path: str
+    entry: Entry | None
+    """What is to be there."""
+    status: os.stat_result | None
+    """What was there when this was decided."""
+    is_jobs: bool
+    """It is certain that only the job wrote what this displaces."""
+    is_forced: bool = False
+    """Whatever is in the way is set aside too, whoever made it."""
+
+
+def matching_prefix(store: Store, entry: Entry | None, file: BinaryIO) -> int:
+    """How many of the file's leading bytes are known to be those of `entry`."""
+    if entry and entry.blob:
+        return store.matching_prefix(entry.blob, file.fileno())
+    if not (entry and entry.original):
+        return 0
+    digest = blake3()
+    for start in range(0, entry.size, _BLOCK):
+        digest.update(os.pread(file.fileno(), min(_BLOCK, entry.size - start), start))
+    return entry.size if digest.hexdigest() == entry.original.digest else 0
 
 
 class Rollback:
@@ -25,104 +53,145 @@ class Rollback:
         paths: PathMap,
         store: Store,
         file_log: FileLog,
-        aside: Path,
+        aside: Aside,
         warn: Callable[[str], None],
     ) -> None:
-        """`aside` is created only if something is displaced."""
-        self.displaced: list[str] = []
+        self.changed: set[str] = set()
+        self.overtaken: set[str] = set()
+        """Left alone, because somebody wrote to them while the rollback was under way."""
         self._paths = paths
         self._store = store
         self._file_log = file_log
         self._aside = aside
         self._warn = warn
 
-    def apply(self, wanted: Files) -> None:
+    def apply(self, undos: Sequence[Undo]) -> None:
+        undos = sorted(undos, key=lambda undo: undo.path)
         read_status = status_reader(self._paths)
-        for path in sorted(wanted):
-            if (status := read_status(path)) and stat.S_ISDIR(status.st_mode):
-                _grant_access(self._paths.outside(path), status, os.R_OK | os.W_OK | os.X_OK)
-        for path in sorted(wanted, reverse=True):
-            if status := read_status(path):
-                self._remove_if_wrong_kind(path, status, wanted[path])
-        present = [(path, entry) for path, entry in sorted(wanted.items()) if entry]
-        for path, entry in present:
-            self._put_back(path, entry)
+        for undo in undos:
+            if (status := read_status(undo.path)) and stat.S_ISDIR(status.st_mode):
+                _grant_access(self._paths.outside(undo.path), status, os.R_OK | os.W_OK | os.X_OK)
+        for undo in reversed(undos):
+            if status := read_status(undo.path):
+                self._remove_if_wrong(undo, status)
+        for undo in undos:
+            if undo.entry and undo.entry.kind != "unsaved" and undo.path not in self.overtaken:
+                self._put_back(undo, undo.entry)
         # Last, because a directory may have to be read-only.
-        for path, entry in reversed(present):
-            if entry.kind not in ("link", "unsaved"):
-                _set_attributes(self._paths.outside(path), entry)
+        for undo in reversed(undos):
+            entry = undo.entry
+            if entry and entry.kind not in ("link", "unsaved") and undo.path not in self.overtaken:
+                _set_attributes(self._paths.outside(undo.path), entry)
 
-    def _remove_if_wrong_kind(self, path: str, status: os.stat_result, entry: Entry | None) -> None:
-        outside = self._paths.outside(path)
+    def _remove_if_wrong(self, undo: Undo, status: os.stat_result) -> None:
+        path, entry, outside = undo.path, undo.entry, self._paths.outside(undo.path)
         found = describe(outside, status)
         if entry and entry.kind == "unsaved":
             if entry.size and not entry.same_size_and_time(found):
                 self._warn(f"{path} has changed and was never saved, so it is not rolled back.")
+        elif not undo.is_forced and _has_changed(undo.status, status):
+            self.overtaken.add(path)
         elif entry and (entry.kind, entry.target) == (kind_of(status), found.target):
-            pass
-        elif found.kind == "directory":
+            # Writing to it would change the file under its other names too.
+            is_same_link = entry.links > 1 and entry.inode == status.st_ino
+            if found.links > 1 and not is_same_link and not self._is_as_saved(outside, entry):
+                self._move_aside(undo, path)
+        elif found.kind != "directory":
+            self._move_aside(undo, path)
+        elif entry and os.listdir(outside):
+            if undo.is_forced:
+                self._move_aside(undo, path)
+            else:
+                self.overtaken.add(path)
+        else:
             with suppress(OSError):  # Somebody else's files are in it.
                 os.rmdir(outside)
-        elif kind_of(status) in ("file", "link"):
-            shutil.move(outside, self._place_aside(path))
+                self.changed.add(path)
+
+    def _is_as_saved(self, outside: str, entry: Entry) -> bool:
+        with suppress(PermissionError), open(outside, "rb") as file:
+            status = os.fstat(file.fileno())
+            looks_same = entry.same_size_and_time(found := describe(outside, status))
+            if looks_same and found.mode == entry.mode:
+                return matching_prefix(self._store, entry, file) == entry.size
+        return False
+
+    def _move_aside(self, undo: Undo, path: str) -> None:
+        outside = self._paths.outside(path)
+        if os.path.islink(outside) or os.path.isfile(outside) or os.path.isdir(outside):
+            self._aside.move(path, outside, is_jobs=undo.is_jobs)
         else:
             os.unlink(outside)
+        self.changed.add(path)
 
-    def _put_back(self, path: str, entry: Entry) -> None:
-        outside = self._paths.outside(path)
+    def _put_back(self, undo: Undo, entry: Entry) -> None:
+        if not self._make_parents(undo, os.path.dirname(undo.path)):
+            self.overtaken.add(undo.path)
+            return
+        outside = self._paths.outside(undo.path)
         status = status_of(outside)
-        if entry.kind == "unsaved" or (status and entry.kind != "file"):
-            return
-        if status and entry.is_unchanged(status):
-            return
-        os.makedirs(os.path.dirname(outside), exist_ok=True)
-        if entry.kind == "directory":
-            os.mkdir(outside)
-        elif entry.kind == "link":
-            os.symlink(entry.target, outside)
-        elif entry.kind == "fifo":
-            os.mkfifo(outside)
-        else:
-            self._put_back_contents(path, entry, status)
+        if status and kind_of(status) != entry.kind:
+            self.overtaken.add(undo.path)
+        elif entry.kind == "file":
+            if not (status and entry.is_unchanged(status)):
+                self._put_back_contents(undo, entry, status)
+        elif not status:
+            self.changed.add(undo.path)
+            if entry.kind == "directory":
+                os.makedirs(outside, exist_ok=True)
+            elif entry.kind == "link":
+                os.symlink(entry.target, outside)
+            else:
+                os.mkfifo(outside)
 
-    def _put_back_contents(self, path: str, entry: Entry, status: os.stat_result | None) -> None:
-        outside, intact = self._paths.outside(path), 0
+    def _make_parents(self, undo: Undo, directory: str) -> bool:
+        """False if a link or a file is in the way, and is to stay."""
+        outside = self._paths.outside(directory)
+        if self._paths.resolve(directory) == directory and os.path.isdir(outside):
+            return True
+        if not self._make_parents(undo, os.path.dirname(directory)):
+            return False
+        if os.path.lexists(outside):
+            if not undo.is_forced:
+                return False
+            self._move_aside(undo, directory)
+        os.makedirs(outside, exist_ok=True)
+        return True
+
+    def _put_back_contents(self, undo: Undo, entry: Entry, status: os.stat_result | None) -> None:
+        outside, intact = self._paths.outside(undo.path), 0
         if status:
             _grant_access(outside, status, os.R_OK)
             with open(outside, "rb") as file:
-                intact = self._matching_prefix(entry, file)
+                intact = matching_prefix(self._store, entry, file)
                 if intact == entry.size == status.st_size:
                     return
-                if intact < status.st_size:
-                    self._copy_aside(path, file, intact)
+                _, end = (
+                    self._aside.copy(undo.path, file, intact, is_jobs=undo.is_jobs)
+                    if intact < status.st_size
+                    else (None, status.st_size)
+                )
             _grant_access(outside, status, os.R_OK | os.W_OK)
-        # In place, so that hard links, the owner and other people's open descriptors stay valid.
-        with open(os.open(outside, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        # In place, so that the owner and other people's open descriptors stay valid.
+        flags = os.O_WRONLY | os.O_NOFOLLOW | (0 if status else os.O_CREAT | os.O_EXCL)
+        with open(os.open(outside, flags, 0o600), "wb") as file:
+            if status:
+                now = os.fstat(file.fileno())
+                if not undo.is_forced and (now.st_size != end or _has_changed(undo.status, now)):
+                    self.overtaken.add(undo.path)
+                    return
+                file.truncate(min(entry.size, end))  # At once, before anybody can append.
+            self.changed.add(undo.path)
             if entry.blob:
                 self._store.write_from(entry.blob, file.fileno(), intact)
             elif intact < entry.size:
                 file.writelines(self._file_log.contents(entry))
-            file.truncate(entry.size)
 
-    def _matching_prefix(self, entry: Entry, file: BinaryIO) -> int:
-        if entry.blob:
-            return self._store.matching_prefix(entry.blob, file.fileno())
-        differing = sum(file.read(len(block)) != block for block in self._file_log.contents(entry))
-        return 0 if differing else entry.size
 
-    def _copy_aside(self, path: str, file: BinaryIO, start: int) -> None:
-        place = self._place_aside(path)
-        if start:
-            place = place.with_name(f"{place.name[:50]}.from-byte-{start}")
-        file.seek(start)
-        with open(place, "ab", opener=open_private) as copy:
-            shutil.copyfileobj(file, copy)
-
-    def _place_aside(self, path: str) -> Path:
-        self.displaced.append(path)
-        place = self._aside / path.lstrip("/")
-        place.parent.mkdir(parents=True, exist_ok=True)
-        return place
+def _has_changed(before: os.stat_result | None, now: os.stat_result) -> bool:
+    if not stat.S_ISREG(now.st_mode):
+        return not before
+    return not before or (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns)
 
 
 def _grant_access(path: str, status: os.stat_result, access: int) -> None:

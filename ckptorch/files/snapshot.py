@@ -26,7 +26,12 @@ APPEND_ONLY_FROM = 16 << 20
 # Some file systems keep whole seconds, so a second change may leave the timestamps as they were.
 _SETTLED_NS = 2 * 10**9
 
+# An input up to this size is stored, because scripts are often edited while a shell has them open.
+_LARGEST_STORED_INPUT = 1 << 20
+
 Kind = Literal["file", "directory", "link", "fifo", "unsaved"]
+Hold = Literal["read", "append", "offset"]
+"""`offset` also stands for a mapping that is written or executed."""
 
 _KINDS: dict[int, Kind] = {
     stat.S_IFREG: "file",
@@ -57,7 +62,11 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     stamp: tuple[int, int] | None = None
     """Inode and ctime, where these with size and mtime prove the contents unchanged."""
     held: bool = False
-    """The job had the file open or mapped."""
+    """The job had the file open or mapped for writing."""
+    hold: Hold | None = None
+    """How it had it open. Checkpoints of the first release say only whether it was `held`."""
+    inode: int = 0
+    links: int = 1
 
     def same_size_and_time(self, other: "Entry") -> bool:
         return (self.size, self.mtime_ns) == (other.size, other.mtime_ns)
@@ -85,7 +94,8 @@ def describe(path: str, status: os.stat_result) -> Entry:
     kind, mode = kind_of(status), stat.S_IMODE(status.st_mode)
     if kind == "file":
         kind = "file" if os.access(path, os.R_OK) else "unsaved"
-        return Entry(kind, mode, status.st_size, status.st_mtime_ns)
+        size, mtime_ns = status.st_size, status.st_mtime_ns
+        return Entry(kind, mode, size, mtime_ns, inode=status.st_ino, links=status.st_nlink)
     return Entry(kind, mode, target=os.readlink(path) if kind == "link" else "")
 
 
@@ -102,6 +112,14 @@ def status_reader(paths: PathMap) -> Callable[[str], os.stat_result | None]:
     return lambda path: status_of(paths.outside(path)) if is_real(os.path.dirname(path)) else None
 
 
+def _hold(path: str, open_files: OpenFiles) -> Hold | None:
+    if path in open_files.positioned or path in open_files.code:
+        return "offset"
+    if path in open_files.written:
+        return "append"
+    return "read" if path in open_files.read else None
+
+
 class Snapshot:
     """Saves one checkpoint's files while the job is frozen, reading as little as is safe.
 
@@ -110,6 +128,10 @@ class Snapshot:
 
     def __init__(self, paths: PathMap, previous: Files, rewritten: set[str]) -> None:
         self.files: Files = {}
+        self.inputs: dict[str, Entry] = {}
+        """The files that the job has open and has never changed."""
+        self.at = 0
+        """On the clock of changes.log."""
         self._paths = paths
         self._previous = previous
         self._rewritten = rewritten
@@ -142,7 +164,19 @@ class Snapshot:
                     stamp = None if path in open_files.mapped else self._stamp(path, status)
                     held = path in open_files.written
                     entry = replace(entry, size=blob.size, blob=blob, stamp=stamp, held=held)
+                if hold := _hold(path, open_files):
+                    entry = replace(entry, hold=hold)
             self.files[path] = entry
+
+    def capture_inputs(self, writer: Writer, paths: Iterable[str]) -> None:
+        for path in paths:
+            outside = self._paths.outside(path)
+            if (status := status_of(outside)) and stat.S_ISREG(status.st_mode):
+                entry = replace(describe(outside, status), hold="read")
+                if entry.kind == "file" and entry.size <= _LARGEST_STORED_INPUT:
+                    with open(outside, "rb", buffering=0) as file:
+                        entry = replace(entry, blob=writer.add_file(file.fileno(), entry.size))
+                self.inputs[path] = entry
 
     def confirm(self, store: Store) -> None:
         """Check what `capture` assumed. The job may be running."""

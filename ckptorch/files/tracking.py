@@ -10,15 +10,17 @@ import os
 import re
 import select
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ckptorch.base.paths import PathMap, is_within
 from ckptorch.base.units import format_size
-from ckptorch.files.file_log import FileLog
+from ckptorch.files.change_log import Change
+from ckptorch.files.file_log import Edit, FileLog
 from ckptorch.files.snapshot import Entry, describe, status_of
 from ckptorch.sandbox import linux
 
@@ -32,6 +34,22 @@ _CACHES = ("*/__pycache__", "*/__pycache__/*")
 
 _WILDCARD = re.compile(r"[*?[]")
 _STORE_OR_SCRATCH = re.compile(r"ckptorch-[0-9a-f]{12}")
+_CHANGES: dict[str, Change] = {
+    "a": "append", "w": "write", "h": "write", "c": "write", "e": "entry", "r": "entry", "m": "mode"
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Announcement:
+    paths: list[str]
+    """Those that are tracked."""
+    new: frozenset[str]
+    """Those that files.log did not have before."""
+    change: Change
+    is_late: bool
+    """The change has been made already."""
+    is_last: bool
+    """Further changes to these paths will not be announced."""
 
 
 class Mailbox:
@@ -116,21 +134,57 @@ class Tracker:
             return True
         return not any(fnmatch.fnmatchcase(path, pattern) for pattern in self._ignored)
 
-    def handle(self, message: bytes) -> None:
-        """Act on an announcement. Its first byte is an `enum kind` of native/tracker.c."""
-        kind, body, resolve_parent = message[:1], message[1:], self._paths.resolve_parent
-        if kind == b"R":
+    def enter(self, message: bytes) -> Announcement:
+        """Read a message, whose first byte is an `enum kind` of native/tracker.c, and enter its
+        paths. The first release sent W, E, C and R, and each only once for a path."""
+        is_late = message.startswith(b"l")
+        letter, body = chr(message[is_late]), message[is_late + 1 :]
+        kind, resolve_parent = letter.lower(), self._paths.resolve_parent
+        if kind == "r":
             length, _, both = body.partition(b":")
             source = resolve_parent(os.fsdecode(both[: int(length)]))
             target = resolve_parent(os.fsdecode(both[int(length) :]))
-            moving = [source, *self._paths.walk(source)]
-            self.note_before_change([*moving, *(target + each[len(source) :] for each in moving)])
-        elif kind == b"C":
-            self.note_created([resolve_parent(os.fsdecode(body))])
-        elif not (kind == b"W" and self._paths.is_descriptor(os.fsdecode(body))):
-            path = (self._paths.resolve if kind == b"W" else resolve_parent)(os.fsdecode(body))
-            if self._may_change(path, in_place=kind == b"W"):
-                self.note_before_change([path])
+            now = target if is_late else source
+            names = ["", *(each[len(now) :] for each in self._paths.walk(now))]
+            paths = [top + name for top in (source, target) for name in names]
+        elif kind in "ec":
+            paths = [resolve_parent(os.fsdecode(body))]
+        elif self._paths.is_descriptor(os.fsdecode(body)):
+            paths = []
+        else:
+            paths = [self._paths.resolve(os.fsdecode(body))]
+        if kind in "wae" and not is_late:
+            paths = [path for path in paths if self._may_change(path, in_place=kind != "e")]
+        new = [path for path in paths if path not in self._file_log.origins]
+        if kind == "c":
+            self.note_created(paths)
+        elif kind in "waer" and not is_late:
+            self.note_before_change(paths)
+        return Announcement(
+            paths=list(filter(self.is_entered, paths)),
+            new=frozenset(new),
+            change=_CHANGES[kind],
+            is_late=is_late or kind == "c",
+            is_last=letter.isupper() or kind == "h",
+        )
+
+    def is_entered(self, path: str) -> bool:
+        return path in self._file_log.origins and self.covers(path)
+
+    def seen_at(self, path: str, checkpoint_at: int) -> int:
+        """Up to when a rollback to that checkpoint would keep what others did to the path."""
+        edit = self._file_log.edits.get(path)
+        return edit.at if edit and edit.checkpoint_at == checkpoint_at else checkpoint_at
+
+    def note_edit(self, path: str, checkpoint_at: int, at: int) -> None:
+        """Copy what somebody else has made of a path, since the job is about to change it."""
+        with self._lock:
+            entry = self._copy_original(path, any_size=False)
+            self._file_log.add_edits({path: Edit(entry, checkpoint_at, at)})
+
+    def drop_contents(self, saved_by_all: Collection[str], checkpoints_at: Collection[int]) -> None:
+        with self._lock:
+            self._file_log.drop_contents(saved_by_all, checkpoints_at)
 
     def note_before_change(self, paths: Iterable[str], *, any_size: bool = False) -> None:
         self._note(paths, lambda path: self._copy_original(path, any_size))

@@ -1,9 +1,12 @@
-/* Preloaded into a job: tells the supervisor of each path before the job first changes it.
+/* Preloaded into a job: tells the supervisor of each path before the job changes it.
  *
  * A message is a symbolic link in SCRATCH/mailbox, which the supervisor removes once it has saved
  * what was at the path. Waiting for that holds no descriptor, lock or socket, so a checkpoint may
  * cut in anywhere. Checkpoints hold copies of this library: files/tracking.py must for ever
  * understand the messages that any released version sent.
+ *
+ * A message holds for one epoch. When the supervisor finds that the job no longer has the file
+ * open, it takes every further change for somebody else's, until the path is announced again.
  */
 #include "interpose.h"
 
@@ -19,7 +22,17 @@
 #include <unistd.h>
 
 /* The first byte of a message. RENAME is followed by "LENGTH:SOURCETARGET", the rest by a path. */
-enum kind { CONTENT = 'W', ENTRY = 'E', CREATED = 'C', RENAME = 'R' };
+enum kind {
+    CONTENT = 'w',
+    APPEND = 'a',
+    ENTRY = 'e',
+    CREATED = 'c',
+    RENAME = 'r',
+    MODE = 'm',
+    LINKED = 'h',    /* From now on it may change under another name. */
+    UNWATCHED = 'W', /* It may be opened at any later time, with no further message. */
+    LATE = 'l',      /* Goes before another message, whose change has been made already. */
+};
 
 /* A call that is bound to fail changes nothing, and must not claim somebody else's file. */
 enum precondition { ANY, EXISTS, MISSING };
@@ -36,18 +49,20 @@ __attribute__((constructor)) static void print_promptly(void) {
         setvbuf(stdout, NULL, _IOLBF, 0);
 }
 
+/* Returns its length, and does not terminate it. */
+static long path_of_descriptor(char result[PATH_MAX], int descriptor) {
+    char link[32];
+    sprintf(link, "/proc/self/fd/%d", descriptor);
+    return syscall(SYS_readlinkat, AT_FDCWD, link, result, PATH_MAX - 1);
+}
+
 static bool make_absolute(char result[PATH_MAX], int directory, const char *path) {
     if (is_null(path) || !*path)
         return false;
     long length = 0;
     if (*path != '/') {
-        if (directory == AT_FDCWD) {
-            length = syscall(SYS_getcwd, result, PATH_MAX) - 1;
-        } else {
-            char link[32];
-            sprintf(link, "/proc/self/fd/%d", directory);
-            length = syscall(SYS_readlinkat, AT_FDCWD, link, result, PATH_MAX - 1);
-        }
+        length = directory == AT_FDCWD ? syscall(SYS_getcwd, result, PATH_MAX) - 1
+                                       : path_of_descriptor(result, directory);
         if (length <= 0 || *result != '/')
             return false;
         if (length > 1)
@@ -112,63 +127,123 @@ static bool may_change(char *path, const struct stat *in_place) {
     return allowed;
 }
 
-static void announce(enum kind kind, enum precondition needs, int directory, const char *name) {
+/* Never 0. The supervisor changes the file's time before it looks at what the job has open. */
+static uint64_t current_epoch(void) {
+    char path[PATH_MAX];
+    struct stat status = {0};
+    stat(strcat(strcpy(path, scratch()), "epoch"), &status);
+    return (uint64_t)status.st_mtime + 1;
+}
+
+/* One call of the job's that may change a file. */
+struct call {
+    uint64_t epoch; /* In which it was announced, or 0. */
+    bool late;
+};
+
+/* The supervisor may have looked between the announcement and the call, and found nothing. */
+static bool is_late(struct call *call) {
     int saved_errno = errno;
-    char message[1 + PATH_MAX], *path = message + 1;
-    if (make_absolute(path, directory, name) && !is_exempt(path)) {
+    call->late = call->epoch && call->epoch != current_epoch();
+    errno = saved_errno;
+    return call->late;
+}
+
+static void announce(struct call *call, enum kind kind, enum precondition needs, int directory,
+                     const char *name) {
+    int saved_errno = errno;
+    char message[2 + PATH_MAX], *path = message + 2;
+    message[0] = LATE;
+    message[1] = kind;
+    bool is_wanted = make_absolute(path, directory, name) && !is_exempt(path);
+    if (is_wanted && call->late) {
+        send_and_wait(message);
+    } else if (is_wanted) {
         struct stat status;
         bool exists = lstat(path, &status) == 0;
-        bool through_link = kind == CONTENT && exists && S_ISLNK(status.st_mode);
-        uint64_t key = fingerprint(path), *slot = &seen[key % SEEN_SLOTS];
-        if ((needs == ANY || exists == (needs == EXISTS)) && (through_link || *slot != key)) {
-            *message = kind;
-            send_and_wait(message);
-            if (may_change(path, kind == CONTENT && exists ? &status : NULL))
-                *slot = key;
+        bool in_place = exists && kind != ENTRY && kind != CREATED;
+        if (needs == ANY || exists == (needs == EXISTS)) {
+            call->epoch = call->epoch ?: current_epoch();
+            uint64_t key = fingerprint(path) + kind, *slot = &seen[key % SEEN_SLOTS];
+            key ^= call->epoch << 16;
+            if (*slot != key || (in_place && S_ISLNK(status.st_mode))) {
+                send_and_wait(message + 1);
+                if (may_change(path, in_place ? &status : NULL))
+                    *slot = key;
+            }
         }
     }
     errno = saved_errno;
 }
 
-static void announce_rename(int from_directory, const char *from, int to_directory, const char *to) {
+static void announce_rename(struct call *call, int from_directory, const char *from,
+                            int to_directory, const char *to) {
     int saved_errno = errno;
     char source[PATH_MAX], target[PATH_MAX];
     struct stat status;
     if (make_absolute(source, from_directory, from) && make_absolute(target, to_directory, to) &&
-        !(is_exempt(source) && is_exempt(target)) && lstat(source, &status) == 0) {
+        !(is_exempt(source) && is_exempt(target)) &&
+        (lstat(source, &status) == 0 || (call->late && lstat(target, &status) == 0))) {
         if (S_ISDIR(status.st_mode)) {
             char message[2 * PATH_MAX + 32];
-            sprintf(message, "%c%zu:%s%s", RENAME, strlen(source), source, target);
-            send_and_wait(message);
+            sprintf(message, "%c%c%zu:%s%s", LATE, RENAME, strlen(source), source, target);
+            call->epoch = current_epoch();
+            send_and_wait(message + !call->late);
         } else {
-            announce(ENTRY, ANY, AT_FDCWD, source);
-            announce(ENTRY, ANY, AT_FDCWD, target);
+            announce(call, ENTRY, ANY, AT_FDCWD, source);
+            announce(call, ENTRY, ANY, AT_FDCWD, target);
         }
     }
     errno = saved_errno;
 }
 
-static void announce_open(int directory, const char *path, int flags) {
+static enum kind kind_of_open(int flags) {
+    return (flags & O_APPEND) && !(flags & O_TRUNC) ? APPEND : CONTENT;
+}
+
+static void announce_open(struct call *call, enum kind kind, int directory, const char *path,
+                          int flags) {
     bool writes = (flags & O_ACCMODE) != O_RDONLY || (flags & O_TRUNC);
     if ((flags & O_PATH) || (flags & O_TMPFILE) == O_TMPFILE)
         return;
     if (flags & O_CREAT)
-        announce(CONTENT, writes && !(flags & O_EXCL) ? ANY : MISSING, directory, path);
+        announce(call, kind, writes && !(flags & O_EXCL) ? ANY : MISSING, directory, path);
     else if (writes)
-        announce(CONTENT, EXISTS, directory, path);
+        announce(call, kind, EXISTS, directory, path);
 }
 
-static void announce_fopen(const char *path, const char *mode) {
+static void announce_fopen(struct call *call, const char *path, const char *mode) {
+    enum kind kind = *mode == 'a' ? APPEND : CONTENT;
     if (*mode != 'r')
-        announce(CONTENT, strchr(mode, 'x') ? MISSING : ANY, AT_FDCWD, path);
+        announce(call, kind, strchr(mode, 'x') ? MISSING : ANY, AT_FDCWD, path);
     else if (strchr(mode, '+'))
-        announce(CONTENT, EXISTS, AT_FDCWD, path);
+        announce(call, kind, EXISTS, AT_FDCWD, path);
 }
 
-#define BEFORE(type, name, parameters, arguments, announcement)                                    \
+/* A file that was opened for appending is otherwise trusted only to grow. */
+static void announce_ftruncate(struct call *call, int descriptor) {
+    int saved_errno = errno;
+    long flags = syscall(SYS_fcntl, descriptor, F_GETFL);
+    char path[PATH_MAX] = "";
+    if (flags >= 0 && (flags & O_APPEND) && path_of_descriptor(path, descriptor) > 0)
+        announce(call, CONTENT, EXISTS, AT_FDCWD, path);
+    errno = saved_errno;
+}
+
+static void announce_link(struct call *call, int from_directory, const char *from, int directory,
+                          const char *path) {
+    announce(call, LINKED, EXISTS, from_directory, from);
+    announce(call, ENTRY, MISSING, directory, path);
+}
+
+#define BEFORE(type, name, parameters, arguments, announcer, ...)                                  \
     type name parameters {                                                                         \
-        announcement;                                                                              \
-        return NEXT(name) arguments;                                                               \
+        struct call call = {0};                                                                    \
+        announcer(&call, __VA_ARGS__);                                                             \
+        type result = NEXT(name) arguments;                                                        \
+        if (is_late(&call))                                                                        \
+            announcer(&call, __VA_ARGS__);                                                         \
+        return result;                                                                             \
     }
 
 /* These choose the name themselves, so it is known only afterwards. */
@@ -176,7 +251,7 @@ static void announce_fopen(const char *path, const char *mode) {
     type name parameters {                                                                         \
         type result = NEXT(name) arguments;                                                        \
         if (result >= 0)                                                                           \
-            announce(CREATED, ANY, AT_FDCWD, path);                                                \
+            announce(&(struct call){0}, CREATED, ANY, AT_FDCWD, path);                             \
         return result;                                                                             \
     }
 
@@ -186,20 +261,22 @@ static void announce_fopen(const char *path, const char *mode) {
 /* Each of these exists under two names, with and without 64. */
 #define LARGE_FILE_FUNCTIONS(bits)                                                                 \
     BEFORE(int, open##bits, (PATH, int flags, ...), (path, flags, MODE_AFTER(flags)),              \
-           announce_open(CWD, path, flags))                                                        \
+           announce_open, kind_of_open(flags), CWD, path, flags)                                   \
     BEFORE(int, openat##bits, (int at, PATH, int flags, ...),                                      \
-           (at, path, flags, MODE_AFTER(flags)), announce_open(at, path, flags))                   \
+           (at, path, flags, MODE_AFTER(flags)), announce_open, kind_of_open(flags), at, path, flags)\
     BEFORE(int, __open##bits##_2, (PATH, int flags), (path, flags),                                \
-           announce_open(CWD, path, flags))                                                        \
+           announce_open, kind_of_open(flags), CWD, path, flags)                                   \
     BEFORE(int, __openat##bits##_2, (int at, PATH, int flags), (at, path, flags),                  \
-           announce_open(at, path, flags))                                                         \
-    BEFORE(int, creat##bits, (PATH, mode_t mode), (path, mode), announce(CONTENT, ANY, CWD, path)) \
+           announce_open, kind_of_open(flags), at, path, flags)                                    \
+    BEFORE(int, creat##bits, (PATH, mode_t mode), (path, mode), announce, CONTENT, ANY, CWD, path) \
     BEFORE(FILE *, fopen##bits, (PATH, const char *mode), (path, mode),                            \
-           announce_fopen(path, mode))                                                             \
+           announce_fopen, path, mode)                                                             \
     BEFORE(FILE *, freopen##bits, (PATH, const char *mode, FILE *file), (path, mode, file),        \
-           announce_fopen(path, mode))                                                             \
+           announce_fopen, path, mode)                                                             \
     BEFORE(int, truncate##bits, (PATH, off##bits##_t size), (path, size),                          \
-           announce(CONTENT, EXISTS, CWD, path))                                                   \
+           announce, CONTENT, EXISTS, CWD, path)                                                   \
+    BEFORE(int, ftruncate##bits, (int descriptor, off##bits##_t size), (descriptor, size),         \
+           announce_ftruncate, descriptor)                                                         \
     AFTER(int, mkstemp##bits, (char *path), (path))                                                \
     AFTER(int, mkostemp##bits, (char *path, int flags), (path, flags))                             \
     AFTER(int, mkstemps##bits, (char *path, int suffix), (path, suffix))                           \
@@ -228,28 +305,32 @@ char *mkdtemp(char *path) {
 
 BEFORE(int, posix_spawn_file_actions_addopen,
        (posix_spawn_file_actions_t * actions, int descriptor, PATH, int flags, mode_t mode),
-       (actions, descriptor, path, flags, mode), announce_open(CWD, path, flags))
+       (actions, descriptor, path, flags, mode), announce_open, UNWATCHED, CWD, path, flags)
 
-BEFORE(int, unlink, (PATH), (path), announce(ENTRY, EXISTS, CWD, path))
+BEFORE(int, unlink, (PATH), (path), announce, ENTRY, EXISTS, CWD, path)
 BEFORE(int, unlinkat, (int at, PATH, int flags), (at, path, flags),
-       announce(ENTRY, EXISTS, at, path))
-BEFORE(int, remove, (PATH), (path), announce(ENTRY, EXISTS, CWD, path))
-BEFORE(int, rmdir, (PATH), (path), announce(ENTRY, EXISTS, CWD, path))
+       announce, ENTRY, EXISTS, at, path)
+BEFORE(int, remove, (PATH), (path), announce, ENTRY, EXISTS, CWD, path)
+BEFORE(int, rmdir, (PATH), (path), announce, ENTRY, EXISTS, CWD, path)
 
-BEFORE(int, mkdir, (PATH, mode_t mode), (path, mode), announce(ENTRY, MISSING, CWD, path))
+BEFORE(int, chmod, (PATH, mode_t mode), (path, mode), announce, MODE, EXISTS, CWD, path)
+BEFORE(int, fchmodat, (int at, PATH, mode_t mode, int flags), (at, path, mode, flags),
+       announce, MODE, EXISTS, at, path)
+
+BEFORE(int, mkdir, (PATH, mode_t mode), (path, mode), announce, ENTRY, MISSING, CWD, path)
 BEFORE(int, mkdirat, (int at, PATH, mode_t mode), (at, path, mode),
-       announce(ENTRY, MISSING, at, path))
-BEFORE(int, mkfifo, (PATH, mode_t mode), (path, mode), announce(ENTRY, MISSING, CWD, path))
-BEFORE(int, link, (const char *from, PATH), (from, path), announce(ENTRY, MISSING, CWD, path))
+       announce, ENTRY, MISSING, at, path)
+BEFORE(int, mkfifo, (PATH, mode_t mode), (path, mode), announce, ENTRY, MISSING, CWD, path)
+BEFORE(int, link, (const char *from, PATH), (from, path), announce_link, CWD, from, CWD, path)
 BEFORE(int, linkat, (int from_at, const char *from, int at, PATH, int flags),
-       (from_at, from, at, path, flags), announce(ENTRY, MISSING, at, path))
+       (from_at, from, at, path, flags), announce_link, from_at, from, at, path)
 BEFORE(int, symlink, (const char *target, PATH), (target, path),
-       announce(ENTRY, MISSING, CWD, path))
+       announce, ENTRY, MISSING, CWD, path)
 BEFORE(int, symlinkat, (const char *target, int at, PATH), (target, at, path),
-       announce(ENTRY, MISSING, at, path))
+       announce, ENTRY, MISSING, at, path)
 
-BEFORE(int, rename, (const char *from, PATH), (from, path), announce_rename(CWD, from, CWD, path))
+BEFORE(int, rename, (const char *from, PATH), (from, path), announce_rename, CWD, from, CWD, path)
 BEFORE(int, renameat, (int from_at, const char *from, int at, PATH), (from_at, from, at, path),
-       announce_rename(from_at, from, at, path))
+       announce_rename, from_at, from, at, path)
 BEFORE(int, renameat2, (int from_at, const char *from, int at, PATH, unsigned flags),
-       (from_at, from, at, path, flags), announce_rename(from_at, from, at, path))
+       (from_at, from, at, path, flags), announce_rename, from_at, from, at, path)

@@ -1,9 +1,11 @@
 """One save or one restore: the engine's image and the job's files, into the store and back."""
 
+import dataclasses
 import glob
+import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,8 +14,12 @@ from msgspec.structs import replace
 from ckptorch.base import durable
 from ckptorch.base.open_files import OpenFiles
 from ckptorch.base.paths import PathMap, is_within
-from ckptorch.errors import EngineError
-from ckptorch.files.keeper import FileKeeper
+from ckptorch.errors import CkptorchError, EngineError
+from ckptorch.files import change_log
+from ckptorch.files.decision import Choice
+from ckptorch.files.descendants import Descendants
+from ckptorch.files.keeper import FileKeeper, Touched
+from ckptorch.files.plan import Target
 from ckptorch.files.snapshot import Entry
 from ckptorch.record.events import Saved
 from ckptorch.record.jobdir import JobDirectory
@@ -49,6 +55,25 @@ class Manifest(Struct, frozen=True):
     namespaces: bool
     clocks: dict[int, int]
     needs: fitness.Needs | None
+    # The first release stored none of the rest.
+    files_at: int = 0
+    """On the clock of changes.log."""
+    inputs: dict[str, Entry] = {}
+    host: str = ""
+    watches_none: bool = True
+    """The job announces a path only once, or not at all."""
+
+    def target(self, *, is_imaged: bool = False, undisturbed: bool = False) -> Target:
+        return Target(
+            files=self.files,
+            globs=self.globs,
+            at=self.files_at or self.saved.number,  # Which is earlier than any time, and in order.
+            inputs=self.inputs if is_imaged else {},
+            host=self.host,
+            has_processes=is_imaged,
+            watches_none=self.watches_none,
+            undisturbed=undisturbed,
+        )
 
     def encode(self) -> bytes:
         return durable.encode(self, FORMAT)
@@ -69,6 +94,7 @@ def set_up(
     is_imaged, clocks = registry.images_processes(engine.name), origin.clocks if origin else None
     with (
         Scratch(scratch_path(job), job.view().scratch) as scratch,
+        ExitStack() as after_the_kill,
         closing(container_for(job, clocks) if is_imaged else Container(namespaces=False)) as box,
     ):
         stage = JobStage(job, engine.installation, engine.environment, scratch, box, warn)
@@ -76,8 +102,9 @@ def set_up(
         if group:
             stage.command = group.command()
         processes = JobProcesses(engine, stage, group)
-        with closing(Checkpointer(job, processes, scratch, box, origin, warn)) as checkpointer:
-            yield processes, checkpointer
+        checkpointer = Checkpointer(job, processes, scratch, box, origin, warn)
+        after_the_kill.callback(checkpointer.close)
+        yield processes, checkpointer
 
 
 class Checkpointer:
@@ -99,6 +126,8 @@ class Checkpointer:
         self._origin = origin
         self._needs = origin.needs if origin else None
         self._transfer: tuple[Activity, int, int] | None = None
+        self._is_as_saved = False
+        """The job has been frozen ever since its files were captured."""
 
         view, known, policy = job.view(), places(job), job.spec.checkpoint
         private = list(map(str, scratch.inside.saved))
@@ -125,31 +154,55 @@ class Checkpointer:
             exempt=[str(scratch.inside.path), *([] if shares_shm else [SHM])],
             policy=policy,
             warn=warn,
+            pids=Descendants(int(container.root.parent.name), processes.all).pids,
+            has_neighbours=not job.spec.clonable,  # Clones know different files by one name.
         )
 
-    def start(self) -> Path | None:
-        """Undo what an earlier start wrote, then start. Returns where that was kept, if any."""
+    def start(
+        self, choice: Choice | None = None, report: Callable[[Touched], None] = lambda _: None
+    ) -> None:
+        """Undo what an earlier start wrote, `report` that, and start."""
         # State that is there before the very first start is the user's, and stays.
-        aside = self._files.roll_back({}, self._state_globs if self._job.stdout.exists() else ())
+        target = Target(globs=self._state_globs if self._job.stdout.exists() else ())
+        report(self._files.roll_back(target, self._files.plan(target, choice)))
         self._processes.start()
-        return aside
+        self._files.watch()
 
-    def restore(self, *, undisturbed: bool = False) -> Path | None:
-        """Returns where the data that the rollback displaced was kept, if any."""
-        origin = self._origin
+    def restore(
+        self,
+        choice: Choice | None = None,
+        report: Callable[[Touched], None] = lambda _: None,
+        *,
+        undisturbed: bool = False,
+        sandbox: bool = False,
+        before_changes: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Raises `ConflictError` if the user has to make a `choice` first.
+
+        `undisturbed` says that the job has not run since the checkpoint. In a `sandbox`, everything
+        is rolled back, whoever changed it.
+        """
+        origin, job = self._origin, self._job
         assert origin
+        # A scheduler without a shared file system brings only the checkpoint to the node.
+        has_files = job.stdout.exists() or (job.path / change_log.NAME).exists()
+        target = origin.target(
+            is_imaged=self._processes.is_imaged, undisturbed=undisturbed and has_files
+        )
+        target = dataclasses.replace(target, globs=[*origin.globs, *self._state_globs])
         if origin.needs:
             fitness.check(origin.needs, self._paths)
         image = ImageSource(self.store, origin.image)
         with self._transferring("restoring", image.size):
-            globs = [*origin.globs, *self._state_globs]
-            aside = self._files.roll_back(origin.files, globs, undisturbed=undisturbed)
+            steps = self._files.plan(target, choice, sandbox=sandbox)
+            before_changes()
+            report(self._files.roll_back(target, steps))
             try:
                 self._processes.restore(image, _time_limit(image.size), origin.saved.run_s)
             except EngineError:
                 image.check()  # If the image was cut short, that is why the engine failed.
                 raise
-        return aside
+        self._files.watch()
 
     def save(
         self,
@@ -177,8 +230,9 @@ class Checkpointer:
                 blobs, clocks = image.blobs(), self._container.clocks()
                 open_files.scan(process.pid for process in job.all())
                 self._files.capture(snapshot, writer, open_files)
+                self._is_as_saved = True
                 if not stay_frozen():
-                    job.thaw()
+                    self._thaw()
                 saved = Saved(number, run_s, len(running), memory, time.monotonic() - paused)
                 snapshot.confirm(self.store)
                 if job.is_imaged:
@@ -194,12 +248,16 @@ class Checkpointer:
                     namespaces=self._container.has_namespaces,
                     clocks=clocks,
                     needs=self._needs,
+                    files_at=snapshot.at,
+                    inputs=snapshot.inputs,
+                    host=socket.gethostname(),
+                    watches_none=self._files.watches_none,
                 )
                 before_commit()
                 stored = writer.commit(number, manifest.encode())
             except BaseException:
                 with suppress(EngineError):
-                    job.thaw()
+                    self._thaw()
                 raise
         self._files.remember(snapshot.files)
         new_files = (Path(file).relative_to(self._job.checkpoints) for file in stored.new_files)
@@ -210,6 +268,11 @@ class Checkpointer:
             new_bytes=stored.new_bytes,
             new_files=tuple(map(str, new_files)),
         )
+
+    def drop_first_contents(self, numbers: Iterable[int]) -> None:
+        """Free what none of these checkpoints needs. Only once the job can never start anew."""
+        with suppress(OSError, CkptorchError):  # It is tried again after the next save.
+            self._files.drop_contents(read_manifest(self.store, n).target() for n in numbers)
 
     def check_files(self) -> None:
         """Raise what keeps the job's changes to files from being tracked."""
@@ -223,7 +286,13 @@ class Checkpointer:
         return Pulse(activity, None, None, self.store.moved_bytes - moved_before, size)
 
     def close(self) -> None:
-        self._files.close()
+        """Once the job's processes are gone."""
+        self._files.close(has_run=not (self._is_as_saved and self._processes.frozen))
+
+    def _thaw(self) -> None:
+        self._is_as_saved = False
+        self._processes.thaw()
+        self._files.watch()
 
     @contextmanager
     def _transferring(self, activity: Activity, size: int) -> Iterator[None]:

@@ -101,12 +101,12 @@ def _rehearse(request: _Request) -> Verdict:
 
 def _restore_twice(job: JobDirectory, engine: EngineSetup, manifest: Manifest) -> Verdict:
     with set_up(job, engine, manifest) as (processes, checkpointer):
-        checkpointer.restore()
+        checkpointer.restore(sandbox=True)
         if early_end := _run(job, processes) or _save(job, processes, checkpointer):
             return early_end
         manifest = read_manifest(checkpointer.store, _NUMBER)
     with set_up(job, engine, manifest) as (processes, checkpointer):
-        checkpointer.restore()
+        checkpointer.restore(sandbox=True)
         return _run(job, processes) or Verdict("proven")
 
 
