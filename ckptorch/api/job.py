@@ -8,6 +8,7 @@ from ckptorch.api.status import follow, statuses
 from ckptorch.control import actions
 from ckptorch.control.status import ACTIVE, CheckpointInfo, Status, checkpoints_of, glance, open_job
 from ckptorch.errors import InputError
+from ckptorch.files.decision import Choice
 from ckptorch.record import index
 from ckptorch.sweep.trial_jobs import trial_paths
 
@@ -68,10 +69,16 @@ class Job:
         actions.stop(self._path, "cancel", trial_paths)
         return self.status()
 
-    def resume(self, checkpoint: int | None = None) -> None:
-        """Queue the job again, to go on from its last good checkpoint or from the one given."""
-        actions.resume(self._path, checkpoint)
+    def resume(self, checkpoint: int | None = None, *, files: Choice | None = None) -> None:
+        """Queue the job again, to go on from its last good checkpoint or from the one given.
 
-    def remove(self) -> None:
-        """Delete the job's record, logs and checkpoints. Its own output files stay."""
-        actions.remove(self._path, trial_paths)
+        `files` settles the `conflicts` in its status: "keep" or "roll-back".
+        """
+        actions.resume(self._path, checkpoint, files, trial_paths)
+
+    def remove(self) -> list[Path]:
+        """Delete the job's record, logs and checkpoints. Its own output files stay.
+
+        So does what rollbacks displaced and may be somebody else's, in the folders returned.
+        """
+        return actions.remove(self._path, trial_paths)

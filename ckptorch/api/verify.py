@@ -13,7 +13,7 @@ from ckptorch.store import Store
 
 def verify_checkpoints(job: JobDirectory) -> Iterator[tuple[int, str | None]]:
     """Each kept checkpoint's number, with what is wrong with it. Safe beside a running job."""
-    journal, store, file_log = job.journal(), Store(job.checkpoints), FileLog(job.path)
+    journal, store = job.journal(), Store(job.checkpoints)
     if has_own_members(job.spec):
         yield from _verify_members(job, journal.state)
         return
@@ -21,10 +21,7 @@ def verify_checkpoints(job: JobDirectory) -> Iterator[tuple[int, str | None]]:
         try:
             known = read_manifest(store, number).files
             store.verify(number)
-            for path, origin in file_log.origins.items():
-                if origin and origin.original and path not in known:
-                    for _ in file_log.contents(origin):
-                        pass
+            FileLog.verify(job.path, known)
         except DamagedError as error:
             journal.catch_up()
             if number in journal.state.checkpoints:  # Otherwise it expired meanwhile.

@@ -8,16 +8,25 @@ from ckptorch.cli import arguments, views
 from ckptorch.cli.arguments import for_each, is_one_job, select_jobs
 from ckptorch.cli.terminal import count, note
 from ckptorch.cli.waiting import show_statuses, wait_and_exit
+from ckptorch.control.conflicts import settle_tasks
 from ckptorch.control.status import glance
 from ckptorch.errors import InputError
+from ckptorch.files.decision import Choice
 
 
 @click.command()
 @arguments.names_argument
 @click.option("--from", "number", metavar="N", type=int, help="Go on from checkpoint N.")
+@click.option(
+    "--files",
+    type=click.Choice(["keep", "roll-back"]),
+    help="Settle conflicts: go on with the files as they are, or roll them back.",
+)
 @arguments.wait_option
 @arguments.json_option
-def resume(names: tuple[str, ...], number: int | None, wait: bool, as_json: bool) -> None:
+def resume(
+    names: tuple[str, ...], number: int | None, files: Choice | None, wait: bool, as_json: bool
+) -> None:
     """Queue jobs again, to go on from their last good checkpoints."""
     paths = select_jobs(names)
     one = is_one_job(names, paths)
@@ -27,11 +36,11 @@ def resume(names: tuple[str, ...], number: int | None, wait: bool, as_json: bool
     def resume_one(name: str) -> None:
         chosen = select_jobs([name])
         if is_one_job([name], chosen):
-            Job(chosen[0]).resume(number)
+            Job(chosen[0]).resume(number, files=files)
             where = views.scheduler_and_id(glance(chosen[0])[1].state)
             note(f"Resumed {chosen[0].name} on {where}.")
         else:
-            _resume_array(chosen)
+            _resume_array(chosen, files)
 
     for_each(dict.fromkeys(names), resume_one)
     if wait:
@@ -40,7 +49,9 @@ def resume(names: tuple[str, ...], number: int | None, wait: bool, as_json: bool
         show_statuses(paths, one=one)
 
 
-def _resume_array(paths: list[Path]) -> None:
+def _resume_array(paths: list[Path], files: Choice | None) -> None:
+    if files:
+        settle_tasks(paths, files)
     resumed = len(resume_tasks([Job(path) for path in paths]))
     if not resumed:
         raise InputError(

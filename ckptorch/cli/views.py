@@ -124,6 +124,8 @@ def _main_rows(status: Status) -> list[Row]:
 def _failure_rows(status: Status) -> Iterator[Row]:
     if status.reason:
         yield "cause" if status.state == "failed" else "reason", status.reason
+    for number, path in enumerate(status.conflicts):
+        yield "" if number else "conflicts", path
     if status.exit_code:
         for number, line in enumerate(last_lines(Path(status.dir, "stderr"), 3)):
             yield "" if number else "stderr", line

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from ckptorch.base.paths import remove_tree
-from ckptorch.control import queueing
+from ckptorch.control import conflicts, queueing
 from ckptorch.control.status import glance, open_job
 from ckptorch.errors import CkptorchError, DamagedError, EngineError, InputError, OwnedError
+from ckptorch.files.decision import Choice
 from ckptorch.record import events as e
 from ckptorch.record import index
 from ckptorch.record.jobdir import JobDirectory
@@ -69,7 +70,12 @@ def stop_all(paths: Sequence[Path], kind: StopKind) -> None:
         list(pool.map(lambda path: stop(path, kind), active))
 
 
-def resume(path: Path, number: int | None = None) -> None:
+def resume(
+    path: Path,
+    number: int | None = None,
+    files: Choice | None = None,
+    trials: FindTrials = lambda _: (),
+) -> None:
     """Queue a job again, to go on from its last good checkpoint or from checkpoint `number`."""
     job = open_job(path)
     with queueing.control(job) as journal:
@@ -82,6 +88,8 @@ def resume(path: Path, number: int | None = None) -> None:
             kept = ", ".join(map(str, sorted(state.checkpoints))) or "none"
             raise InputError(f"Job {job.name!r} has no checkpoint {number}. It has: {kept}.")
         scheduler = queueing.choose_scheduler(job.spec)
+        if files:
+            conflicts.settle(job, journal, files, trials(job))
         if number is not None:
             journal.record(e.Rewound(number))
         index.remember(path)
@@ -102,8 +110,11 @@ def retire(path: Path, reason: str) -> None:
             journal.record(e.Ended("stopped", reason))
 
 
-def remove(path: Path, trials: FindTrials = lambda _: ()) -> None:
-    """Delete a job's record, logs and checkpoints, unless it is queued or running."""
+def remove(path: Path, trials: FindTrials = lambda _: ()) -> list[Path]:
+    """Delete a job's record, logs and checkpoints, unless it is queued or running.
+
+    Returns the folders that hold what rollbacks displaced and may be somebody else's.
+    """
     try:
         job = open_job(path)
     except DamagedError as error:
@@ -113,14 +124,17 @@ def remove(path: Path, trials: FindTrials = lambda _: ()) -> None:
         if not ((path / "journal.log").is_file() and (path / "lease").is_dir()):
             raise
         with Lease(path, "control"):
+            kept = [conflicts.rescue(path)]
             _delete_directory(path)
-        return
+        return list(filter(None, kept))
     with queueing.control(job) as journal:
         queueing.refuse_if_queued(job, journal.state)
+        kept = [conflicts.rescue(path)]
         for trial in trials(job):
             stop(trial, "cancel")
-            remove(trial)
+            kept += remove(trial)
         discard(job)
+    return list(filter(None, kept))
 
 
 def discard(job: JobDirectory) -> None:

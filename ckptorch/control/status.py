@@ -91,6 +91,8 @@ class Status(Struct, frozen=True, kw_only=True):
     trials: tuple[TrialStatus, ...] | None = None
     """Of a sweep, in the order in which they were made."""
     best: TrialStatus | None = None
+    conflicts: tuple[str, ...] = ()
+    """Of a paused job: the files that it needs as it left them, and somebody else has changed."""
 
     @property
     def exit_status(self) -> int:
@@ -185,7 +187,7 @@ def _next_command(path: Path, phase: e.Phase, state: State, *, is_sweep: bool) -
         return None
     name = as_argument(path)
     if phase in ("paused", "cancelled"):
-        return f"ckptorch resume {name}"
+        return f"ckptorch resume {name}{' --files keep' if state.conflicts else ''}"
     if is_sweep or (state.has_saved_work and not state.checkpoints):
         return None
     if state.exit_code is not None:
@@ -246,6 +248,7 @@ def _status(
         every_reason=plan.every_why if plan else None,
         warnings=tuple(state.warnings),
         dir=str(job.path),
+        conflicts=state.conflicts,
         workers=worker_statuses(job, workers, state, phase) if workers else None,
     )
 

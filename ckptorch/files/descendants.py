@@ -33,6 +33,8 @@ class Descendants:
         # Nor is it known whose the child of a process is that ended before it could be read.
         if {self._init, *(unseen - parents.keys())}.intersection(parents.values()):
             self._members = {process.pid for process in self._exact()}
-        while new := {pid for pid in parents.keys() - self._members if parents[pid] in self._members}:
+        while new := {
+            pid for pid in parents.keys() - self._members if parents[pid] in self._members
+        }:
             self._members |= new
         return set(self._members)

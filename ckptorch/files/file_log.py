@@ -6,6 +6,7 @@ As nothing else knows them, each record is written twice. A later record replace
 
 import os
 import shutil
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -50,6 +51,18 @@ class FileLog:
         self.edits = {each.path: Edit(each.entry, *each.edited) for each in records if each.edited}
         self.globs = {each.path for each in records if each.is_glob}
         """All that these once matched was entered, so any further match has been created since."""
+
+    @classmethod
+    def verify(cls, directory: Path, saved: Collection[str]) -> None:
+        """Read the first contents of all paths but the `saved` ones. Safe beside a running job."""
+        log = cls(directory)
+        for path, origin in log.origins.items():
+            try:
+                if origin and origin.original and path not in saved:
+                    deque(log.contents(origin), maxlen=0)
+            except DamagedError:
+                if cls(directory).origins[path] == origin:  # Otherwise they have just been moved.
+                    raise
 
     def copy_to(self, directory: Path) -> None:
         for path in (self.path, self._data):

@@ -182,7 +182,7 @@ class FileKeeper:
             sandbox=sandbox,
         )
         steps = planner.plan(matches | self._tracker.origins() | saved, self._neighbours_of)
-        if stuck := [self._paths.outside(s.path) for s in steps if s.verdict == "conflict"]:
+        if stuck := [self._paths.outside(s.use.path) for s in steps if s.verdict == "conflict"]:
             raise ConflictError(_explain_conflicts(stuck, choice), stuck)
         now = self._change_log.now(after=target.at)
         run = Use(RUN, claims=frozenset({"write", "entry"}), claimed_at=now)
@@ -256,13 +256,17 @@ class FileKeeper:
                 outside, use = self._paths.outside(step.path), uses[step.use.path]
                 left = mark_of(outside, status_of(outside))
                 use = replace(use, left=left, claims=frozenset(), job_at=now, settled_for=target.at)
-                self._change_log.note([use if step.verdict == "undo" else replace(use, others_at=now)])
+                self._change_log.note(
+                    [use if step.verdict == "undo" else replace(use, others_at=now)]
+                )
         self._change_log.record()
 
     def _claim_for_start(self, target: Target, steps: Sequence[Step]) -> None:
         """The job will not announce what it has open already."""
         tracker, claims = self._tracker, self._claims
-        held = {s.path: s.hold for s in self._tracked(steps, target) if s.hold not in (None, "read")}
+        held = {
+            s.path: s.hold for s in self._tracked(steps, target) if s.hold not in (None, "read")
+        }
         held = {self._paths.resolve(path): hold for path, hold in held.items()}
         tracker.note_before_change(held)
         claims.watches_none = target.watches_none

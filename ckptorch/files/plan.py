@@ -1,5 +1,6 @@
 """Examines the job's paths before a restore, and has `decision` judge each. It changes nothing."""
 
+import dataclasses
 import functools
 import os
 import socket
@@ -105,13 +106,28 @@ class Planner:
             suspects = [path for path in wanted if self._may_be_jobs(path)]
             for path, at in changes_by_neighbours(neighbours_of, suspects, self._target.at):
                 self._neighbours_at[path] = max(at, self._neighbours_at.get(path, 0))
+        held = ((path, self._hold(entry)) for path, entry in wanted.items())
+        self._holds = {self._paths.resolve(path): hold for path, hold in held if hold}
         for path in sorted(wanted):
             self._steps[path] = self._examine(path, wanted[path])
+        for path in sorted(wanted):
+            step = self._steps[path]
+            if step.undo and step.undo.is_forced and step.path != path:
+                self._replace_link_above(path)
         for step in reversed(self._steps.values()):
             if step.undo and not step.undo.is_forced and self._holds_others_files(step):
                 self._judge(step, is_obstructed=True)
         inputs = () if self._sandbox else self._target.inputs.items()
         return [*self._steps.values(), *(self._examine_input(*each) for each in inputs)]
+
+    def _replace_link_above(self, path: str) -> None:
+        """Nothing is forced through a link. It is set aside, and all below it is put back."""
+        parents = map(str, reversed(Path(path).parents))
+        link = next(parent for parent in parents if self._resolve(parent) != parent)
+        for each, step in self._steps.items():
+            if is_within(each, link):
+                step.path, step.verdict = each, "undo"
+                step.undo = Undo(each, step.entry, None, is_jobs=False, is_forced=True)
 
     def _use(self, path: str) -> Use | None:
         """The newest paths may have no record yet, and neither has what a glob matches."""
@@ -125,7 +141,7 @@ class Planner:
         return bool(use and (use.claims or use.changed_by_job(self._target.at)))
 
     def _examine(self, path: str, entry: Entry | None) -> Step:
-        target, use, hold = self._target, self._use(path), self._hold(entry)
+        target, use, hold = self._target, self._use(path), self._hold(entry) or self._holds.get(path)
         seen_at = max(target.at, use.first_at if use else 0)
         edit = self._file_log.edits.get(path)
         if edit and edit.checkpoint_at == target.at and not self._sandbox:
@@ -239,6 +255,11 @@ class Planner:
         is_jobs = step.author in ("job", "unknown")
         if not is_jobs and (self._is_as_saved(step) or (entry and entry.kind == "unsaved")):
             return
+        if not is_jobs and step.hold and os.path.islink(outside):
+            now = self._paths.resolve(step.path)
+            if self._is_as_saved(dataclasses.replace(step, path=now, status=self._status(now))):
+                step.verdict = "keep"  # The file was moved, and a link left in its place.
+                return
         is_directory = entry is not None and entry.kind == "directory"
         can_open = os.path.isdir(outside) if is_directory else os.path.exists(outside)
         has_grown = step.hold is not None and not is_jobs and self._starts_as_saved(step)

@@ -82,6 +82,8 @@ class Workers(Workload):
                         self.on_setback(own)
                 elif isinstance(event, e.Notice) and event.warning:
                     self.journal.warn(f"Worker {member.name}: {event.message}")
+                elif isinstance(event, e.RolledBack):
+                    self.journal.record(event)
                 elif isinstance(event, e.Proven):
                     self._note_proofs()
 
@@ -106,6 +108,9 @@ class Workers(Workload):
         failed = [(m, m.ended) for m in self.members if m.ended and m.ended.phase == "failed"]
         for member, ended in sorted(failed, key=lambda pair: pair[1].at):
             return e.Ended("failed", f"Worker {member.name}: {ended.reason}", ended.exit_code)
+        stuck = [m.ended for m in self.members if m.ended and m.ended.conflicts]
+        if paths := tuple(dict.fromkeys(path for ended in stuck for path in ended.conflicts)):
+            return e.Ended("paused", stuck[0].reason, conflicts=paths)
         return None
 
     def commit(self, parts: Mapping[Member, int]) -> int:

@@ -100,6 +100,23 @@ class Rewound(_Event, frozen=True):
     number: int
 
 
+class Settled(_Event, frozen=True):
+    """The user chose what the next restore does with files that somebody else has changed."""
+
+    choice: Literal["keep", "roll-back"]
+
+
+class RolledBack(_Event, frozen=True):
+    """The files that a rollback touched, and those that it left because others changed them."""
+
+    undone: tuple[str, ...]
+    kept: tuple[str, ...]
+    unlisted: int = 0
+    """How many more there were than these lists have room for."""
+    aside: str | None = None
+    """The folder that has whatever was displaced."""
+
+
 class Setback(_Event, frozen=True):
     """Something failed. The retry policy counts these."""
 
@@ -147,11 +164,14 @@ class Ended(_Event, frozen=True):
     evicted: bool = False
     keeps_ticket: bool = False
     """The scheduler may start the job again, although it is not queued."""
+    conflicts: tuple[str, ...] = ()
+    """The files for which it is paused."""
 
 
 Event = (
     Submitted | Queued | Began | Started | Restoring | Restored | Planned | Saved | Proven
     | Condemned | Removed | Rewound | Setback | Advanced | Abandoned | Notice | Answered | Ended
+    | Settled | RolledBack
 )  # fmt: skip
 
 
@@ -179,6 +199,14 @@ def narrate(event: Event) -> str | None:
                 f"saved checkpoint {event.number}: {format_size(event.logical_bytes)}, "
                 f"{format_size(event.new_bytes)} new, paused {format_duration(event.pause_s)}"
             )
+        case RolledBack():
+            parts = {
+                "rolled back": ", ".join(event.undone),
+                "left as somebody else changed them": ", ".join(event.kept),
+                "files not listed here": event.unlisted,
+                "what that displaced is kept in": event.aside,
+            }
+            return "; ".join(f"{words}: {value}" for words, value in parts.items() if value)
         case Proven(how="rehearsal"):
             return f"checkpoint {event.number} is proven by a trial restore"
         case Condemned():

@@ -52,6 +52,9 @@ class State(Struct):
     rewound_to: int | None = None
     undisturbed: int | None = None
     """The checkpoint since which the job has certainly not run."""
+    conflicts: tuple[str, ...] = ()
+    settled: e.Settled | None = None
+    """It holds for one restore."""
 
     # Counted since a person last submitted or resumed the job.
     fruitless_allocations: int = 0
@@ -72,6 +75,7 @@ class State(Struct):
     def apply(self, event: e.Event) -> None:
         match event:
             case e.Submitted():
+                self.conflicts = ()
                 self._reset_failures()
                 self.phase, self.reason, self.exit_code = "queued", None, None
                 self.scheduler, self.scheduler_id, self.ticket = event.scheduler, None, event.ticket
@@ -91,7 +95,9 @@ class State(Struct):
                 self.undisturbed = None
             case e.Restored():
                 self.restores += 1
-                self.restore_s = event.seconds
+                self.restore_s, self.settled = event.seconds, None
+            case e.Settled():
+                self.settled = event
             case e.Planned():
                 self.plan = event
             case e.Saved():
@@ -141,7 +147,7 @@ class State(Struct):
         self.last_number = max(self.last_number, saved.number)
         self.saves += 1
         self.has_saved_work = True
-        self.rewound_to = None
+        self.rewound_to = self.settled = None
         self.fruitless_allocations = 0
 
     def _count(self, setback: e.Setback) -> None:
@@ -172,6 +178,8 @@ class State(Struct):
     def _end(self, event: e.Ended) -> None:
         self.phase, self.reason, self.exit_code = event.phase, event.reason, event.exit_code
         self.used_s += event.used_s
+        self.conflicts = event.conflicts
+        self.settled = self.settled if event.phase == "queued" else None
         self.undisturbed = event.stopped_at or self.undisturbed
         if event.evicted:  # Not the job's fault, and likely to pass.
             self.interruptions += 1

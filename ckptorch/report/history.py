@@ -39,6 +39,7 @@ class History:
         self.allocations: list[Allocation] = []
         self.saves: list[e.Saved] = []
         self.faults: list[Fault] = []
+        self.rollbacks = [event for event in events if isinstance(event, e.RolledBack)]
         self.start = self._now = self._since = events[0].at if events else time.time()
         self._use: Use = "paused"
         self._work: Span | None = None

@@ -36,6 +36,7 @@ def job_sections(spec: JobSpec, status: Status, history: History) -> list[Elemen
         _checkpoint_costs(history),
         _workers(status),
         _faults(history),
+        _files(status, history),
         _allocations(history),
         _settings(spec, status),
     ]
@@ -136,6 +137,20 @@ def _checkpoint_costs(history: History) -> Element | None:
 def _faults(history: History) -> Element | None:
     rows = [(_date(fault.at), _describe(fault)) for fault in history.faults]
     return _listing("Faults and warnings", ("when", "what"), rows)
+
+
+def _files(status: Status, history: History) -> Element | None:
+    rows = []
+    for each in history.rollbacks:
+        when, undone = _date(each.at), "rolled back"
+        if each.aside:
+            undone += f"; see {each.aside}"
+        rows += [(when, path, undone) for path in each.undone]
+        rows += [(when, path, "left as somebody else changed it") for path in each.kept]
+        if each.unlisted:
+            rows.append((when, f"{each.unlisted} more", ""))
+    rows += [("now", path, "in conflict") for path in status.conflicts]
+    return _listing("Files at restores", ("when", "file", "what"), rows)
 
 
 def _workers(status: Status) -> Element | None:

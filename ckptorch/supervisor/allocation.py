@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptorch.base.processes import python_command
-from ckptorch.errors import CkptorchError, OwnedError, SchedulerError
+from ckptorch.errors import CkptorchError, ConflictError, OwnedError, SchedulerError
 from ckptorch.record import events as e
 from ckptorch.record.jobdir import LOG, JobDirectory
 from ckptorch.record.journal import Journal
@@ -99,6 +99,8 @@ def _run_loop(workload: Callable[[Context], Workload], context: Context) -> e.En
         return Loop(context.outage.wait_out(lambda: workload(context), LONGEST_IDLE_S)).run()
     except LeaseLostError:
         raise
+    except ConflictError as error:
+        return e.Ended("paused", str(error), conflicts=error.paths)
     except OwnedError as error:
         return e.Ended("paused", str(error))
     except OSError as error:

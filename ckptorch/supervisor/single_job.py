@@ -4,17 +4,16 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property, partial
-from pathlib import Path
 
 from ckptorch.errors import CkptorchError, EngineError, UnfitNodeError
 from ckptorch.record import events as e
 from ckptorch.record.worker_layout import is_member, is_rank
 from ckptorch.runtime import environment, selection
-from ckptorch.runtime.checkpoint import Checkpointer, read_manifest, set_up
+from ckptorch.runtime.checkpoint import read_manifest, set_up
 from ckptorch.runtime.processes import EngineSetup
 from ckptorch.sdk.engine import Traits
 from ckptorch.store import Store
-from ckptorch.supervisor import retry
+from ckptorch.supervisor import files, retry
 from ckptorch.supervisor.fence import Fence
 from ckptorch.supervisor.health import HealthCheck, reporting_activity
 from ckptorch.supervisor.rehearsal import Rehearsals
@@ -56,7 +55,7 @@ class SingleJob(Workload):
         self._traits = self._processes.traits
         enter(reporting_activity(self._processes, checkpointer, self.job.path))
         try:
-            self._start_or_restore(checkpointer, checkpoint)
+            files.start_or_restore(checkpointer, self.journal, checkpoint)
         except EngineError as error:
             if not (checkpoint and retry.is_last_try(self.state, self.spec, checkpoint)):
                 raise
@@ -70,18 +69,6 @@ class SingleJob(Workload):
         self._health = HealthCheck(self.spec, self._processes, restored=bool(checkpoint))
         self._rehearsals = Rehearsals(self.job, self.journal, engine)
         self._resources.callback(self._rehearsals.abort)
-
-    def _start_or_restore(self, checkpointer: Checkpointer, checkpoint: int | None) -> None:
-        aside: Path | None
-        if checkpoint:
-            undisturbed = self.state.undisturbed == checkpoint
-            self.journal.record(e.Restoring(checkpoint))
-            aside = checkpointer.restore(undisturbed=undisturbed)
-        else:
-            aside = checkpointer.start()
-        if aside:
-            message = f"files were rolled back; what that removed is kept in {aside}"
-            self.journal.record(e.Notice(message, warning=False))
 
     def _after_last_try(self, engine: EngineSetup, checkpoint: int, failure: EngineError) -> None:
         """Before a checkpoint is given up, rule out that the fault is this node's."""
@@ -149,6 +136,7 @@ class SingleJob(Workload):
             self._rehearsals.abort()
         if not self._rehearsals.running:
             self._saver.prune()
+            files.drop_first_contents(self._checkpointer, self.job, self.state)
         if self._processes.frozen:
             return SaveResult(number, outcome=Stopped(stop() or "deadline", number))
         plan, deadline = self.state.plan, self.watcher.deadline

@@ -6,7 +6,7 @@ from concurrent.futures import Executor, Future
 
 from ckptorch.control import actions
 from ckptorch.control.status import ACTIVE, Status
-from ckptorch.errors import OwnedError, SchedulerError
+from ckptorch.errors import ConflictError, OwnedError, SchedulerError
 from ckptorch.record.journal import log
 from ckptorch.sweep.trial_jobs import TrialJobs, stopped_checkpoint
 from ckptorch.sweep.trials import Closed, Measured, SweepLog, Trial
@@ -84,6 +84,8 @@ class TrialRunner:
             return False
         if trial.dismissal:
             self._retire()
+        elif status.conflicts and self._has_started:
+            raise ConflictError(f"{trial.id}: {status.reason}", status.conflicts)
         elif not trial.wants_to_run and not trial.is_paused:
             self._send(lambda: actions.stop(self.path, "park"))
         elif trial.wants_to_run and trial.is_paused and self._starts_without_metric > retries:

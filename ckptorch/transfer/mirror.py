@@ -144,7 +144,7 @@ class Mirror:
     def _push_ledger(self) -> None:
         listed = self._files[_LEDGER].size()
         self._files["view.json"].push()
-        self._files[_ORIGINALS].push()
+        self._files[_ORIGINALS].push(verify=True)  # It is compacted now and then.
         self._files[_LEDGER].push(listed)
 
     def _push_pulse(self) -> None:

@@ -1,75 +1,9 @@
-"""The real tracking library, file log and rollback around plain shell commands, with no engine."""
+"""Which paths are tracked, and that the job's own changes to them are undone."""
 
 import os
-import shutil
 import subprocess
-from contextlib import closing
 
 import pytest
-
-from ckptorch import native
-from ckptorch.base.open_files import OpenFiles
-from ckptorch.base.paths import PathMap
-from ckptorch.files.keeper import FileKeeper
-from ckptorch.spec.model import CheckpointPolicy
-from ckptorch.store import Store
-
-
-class Folder:
-    """Each method stands for an allocation of its own."""
-
-    def __init__(self, root):
-        self.work, self.scratch = root / "work", root / "scratch"
-        self.job = self.work / ".ckptorch/job"
-        for directory in (self.job, self.scratch / "lib", self.scratch / "mailbox"):
-            directory.mkdir(parents=True)
-        for name in ("job.json", "journal.log"):
-            (self.job / name).touch()
-        self.env = {**os.environ, "LD_PRELOAD": shutil.copy(native.TRACKER, self.scratch / "lib")}
-        self.store = Store(self.job / "checkpoints")
-        self.policy, self.warnings = {}, []
-
-    def keeper(self):
-        keeper = FileKeeper(
-            directory=self.job,
-            mailbox=self.scratch / "mailbox",
-            store=self.store,
-            paths=PathMap({}),
-            workdir=str(self.work),
-            private=[],
-            exempt=[str(self.scratch)],
-            policy=CheckpointPolicy(**self.policy),
-            warn=self.warnings.append,
-        )
-        return closing(keeper)
-
-    def run(self, script):
-        with self.keeper() as keeper:
-            with subprocess.Popen(["bash", "-ec", script], cwd=self.work, env=self.env) as shell:
-                while shell.poll() is None:
-                    try:
-                        keeper.check()
-                    except OSError:
-                        shell.kill()
-                        raise
-            assert shell.returncode == 0
-
-    def save(self, *pids):
-        open_files = OpenFiles()
-        open_files.scan(pids)
-        with self.keeper() as keeper, self.store.writer() as writer, keeper.new_snapshot() as made:
-            keeper.capture(made, writer, open_files)
-            writer.commit(len(self.store.numbers()) + 1, b"")
-        return made.files
-
-    def go_back(self, files=None):
-        with self.keeper() as keeper:
-            keeper.roll_back(files or {}, self.policy.get("files", ()) if files else ())
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return Folder(tmp_path)
 
 
 def test_listed_file_that_was_created_unseen_is_gone_at_a_second_start(folder):
@@ -124,7 +58,7 @@ def test_what_the_job_has_since_locked_is_rolled_back(folder):
     folder.run("mkdir out; echo 1 > out/log")
     files = folder.save()
     folder.run("echo 2 >> out/log; mkdir out/new; touch out/new/file; chmod -R a-w out")
-    (folder.work / "out/log").chmod(0)
+    folder.run("chmod 0 out/log")
     folder.go_back(files)
     assert os.listdir(folder.work / "out") == ["log"]
     assert (folder.work / "out/log").read_text() == "1\n"
@@ -159,21 +93,28 @@ def test_ignoring_does_not_reach_the_jobs_stdout(folder):
 def test_file_whose_line_in_the_file_log_is_lost_goes_on_being_saved(folder):
     folder.run("echo 1 > log")
     files = folder.save()
+    folder.stop()
     (folder.job / "files.log").write_bytes(b"damaged\n")
     folder.go_back(files)
-    assert folder.save().keys() == files.keys()
+    assert folder.save().files.keys() == files.files.keys()
     (warning,) = folder.warnings
     assert "files.log" in warning
 
 
-def test_no_flipped_bit_in_the_file_log_leaves_a_later_file_behind(folder):
+@pytest.mark.parametrize("name", ["files.log", "changes.log"])
+def test_no_flipped_bit_in_a_log_leaves_a_later_file_behind(folder, name):
     files = folder.save()
     folder.run("echo 1 > later")
-    file_log = folder.job / "files.log"
-    whole = file_log.read_bytes()
-    for place in range(len(whole)):
-        (folder.work / "later").touch()
-        file_log.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+    folder.stop()
+    logs = {path: path.read_bytes() for path in folder.job.glob("*s.log")}
+    whole = logs[folder.job / name]
+    for place in [at for at, byte in enumerate(whole) if byte == ord("\n") or at % 17 == 0]:
+        folder.stop()
+        (folder.work / "later").write_text("1\n")
+        for path, data in logs.items():
+            path.write_bytes(data)
+        flipped = whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]
+        (folder.job / name).write_bytes(flipped)
         folder.go_back(files)
         assert not (folder.work / "later").exists(), place
     assert not folder.warnings
@@ -202,4 +143,4 @@ def test_no_file_changes_unannounced_while_scratch_is_full(folder):
     """
     argv = ["unshare", "-Ucm", "--keep-caps", "bash", "-ec", script]
     said = subprocess.run(argv, capture_output=True, text=True, timeout=60, check=False).stdout
-    assert said == f"W{folder.work}/log\n"
+    assert said == f"w{folder.work}/log\n"

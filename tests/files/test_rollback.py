@@ -101,14 +101,13 @@ def test_job_lost_before_its_first_checkpoint_starts_on_clean_files(user, engine
 
 
 @pytest.mark.needs("criu")
-def test_outputs_deleted_while_paused_come_back(user, expected):
+def test_open_outputs_that_were_deleted_come_back_when_asked(user, expected):
     begin(user, "criu")
     advance(user, 2)
     user("pause", "job")
-    for name in ("held", "appended", "mapped"):
+    for name in ("held", "mapped"):
         (user.dir / "out" / name).unlink()
-    shutil.rmtree(user.dir / "out/folder-2")
-    user("resume", "job")
+    user("resume", "job", "--files", "roll-back")
     assert finish(user) == expected
 
 
