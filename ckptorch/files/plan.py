@@ -141,7 +141,11 @@ class Planner:
         return bool(use and (use.claims or use.changed_by_job(self._target.at)))
 
     def _examine(self, path: str, entry: Entry | None) -> Step:
-        target, use, hold = self._target, self._use(path), self._hold(entry) or self._holds.get(path)
+        target, use, hold = (
+            self._target,
+            self._use(path),
+            self._hold(entry) or self._holds.get(path),
+        )
         seen_at = max(target.at, use.first_at if use else 0)
         edit = self._file_log.edits.get(path)
         if edit and edit.checkpoint_at == target.at and not self._sandbox:
