@@ -100,8 +100,6 @@ class Use(Struct, frozen=True, omit_defaults=True):
     """The time of a checkpoint to which it was rolled back, unless the job has changed it since."""
     is_shared: bool = False
     """Others append to it while the job runs, and some of their appends may go unseen."""
-    is_exposed: bool = False
-    """The job has appended to it or kept it open, so others' bytes may pass for the job's."""
     is_unwatched: bool = False
     """The job may change it without announcing that."""
     is_cut_short: bool = False

@@ -201,9 +201,7 @@ class Claims:
 
     def _add_claim(self, use: Use, changes: frozenset[Change], is_last: bool) -> None:
         is_last |= use.is_unwatched
-        is_exposed = use.is_exposed or is_last or "append" in changes
-        claims = use.claims | changes
-        self._log.note([replace(use, claims=claims, is_unwatched=is_last, is_exposed=is_exposed)])
+        self._log.note([replace(use, claims=use.claims | changes, is_unwatched=is_last)])
         (self._watched.discard if is_last else self._watched.add)(use.path)
 
     def _with_others_changes(
@@ -230,7 +228,6 @@ class Claims:
         self._claim(unannounced, frozenset({"write"}), is_late=True, is_last=False)
         held = self._watched & open_files.written
         for path in held:
-            self._log.note([replace(uses[path], is_exposed=True)])
             if uses[path].claims == {"append"} and not uses[path].is_shared:
                 self._check_appends(path, open_files)
         if due := [path for path in claimed if is_checkpoint or path not in held]:

@@ -21,7 +21,6 @@ from ckptorch.files.change_log import (
     Use,
     changes_by_neighbours,
     could_be_appended,
-    is_same,
     mark_of,
 )
 from ckptorch.files.decision import Author, Case, Choice, Found, Verdict
@@ -127,14 +126,14 @@ class Planner:
         for each, step in self._steps.items():
             if is_within(each, link):
                 step.path, step.verdict = each, "undo"
-                step.undo = Undo(each, step.entry, None, is_jobs=False, is_forced=True)
+                step.undo = Undo(each, step.entry, None, is_forced=True)
 
     def _use(self, path: str) -> Use | None:
         """The newest paths may have no record yet, and neither has what a glob matches."""
         if use := self._log.uses.get(path):
             return use
         run = self._log.uses.get(RUN)
-        return run and replace(run, path=path, first_at=run.claimed_at, is_exposed=True)
+        return run and replace(run, path=path, first_at=run.claimed_at)
 
     def _may_be_jobs(self, path: str) -> bool:
         use = None if self._is_own(path) else self._use(path)
@@ -288,10 +287,8 @@ class Planner:
             mark, left = step.mark, None if use.claims else use.left
             if entry and mark and left and mark.kind == entry.kind and mark.mode != left.mode:
                 entry = replace(entry, mode=mark.mode)  # Somebody else's chmod stays.
-            is_seen = not use.claims and is_same(use.left, step.mark) and not use.is_exposed
             is_forced = not is_jobs or case.is_obstructed
-            is_certain = step.author == "job" and is_seen and not is_forced
-            step.undo = Undo(step.path, entry, status, is_certain, is_forced)
+            step.undo = Undo(step.path, entry, status, is_forced=is_forced)
 
     def _holds_others_files(self, step: Step) -> bool:
         """Whether a directory that has to make way will not be empty."""

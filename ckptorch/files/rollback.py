@@ -29,8 +29,9 @@ class Undo:
     """What is to be there."""
     status: os.stat_result | None
     """What was there when this was decided."""
-    is_jobs: bool
-    """It is certain that only the job wrote what this displaces."""
+    is_jobs: bool = False
+    """It is certain that only the job wrote what this displaces. That never holds outside its own
+    directories, where somebody else may write at the same moment as it does."""
     is_forced: bool = False
     """Whatever is in the way is set aside too, whoever made it."""
 

@@ -32,6 +32,9 @@ class Run:
         self.checkpoints = [(Target(), {})]
         folder.go_back()
 
+    def tell(self):
+        return "\n".join(self.story)
+
     def files(self):
         found = (self.folder.work / name for name in (*SHARED, *PRIVATE))
         return {path.name: path.read_text() for path in found if path.exists()}
@@ -74,17 +77,17 @@ class Run:
         before = self.files()
         try:
             self.folder.go_back(target)
-            assert how != "pause" or self.files() == before, self.story
+            assert how != "pause" or self.files() == before, self.tell()
         except ConflictError:
-            assert self.files() == before, self.story
+            assert self.files() == before, self.tell()
             self.story.append(choice := self.chance.choice(["keep", "roll-back"]))
             self.folder.go_back(target, choice)
-        assert self.private_files() == private, self.story
+        assert self.private_files() == private, self.tell()
         self.displaced |= others_lines(before.values()) - others_lines(self.files().values())
 
     def check_that_nothing_is_lost(self):
         left = others_lines([*self.folder.remove(), *self.files().values()])
-        assert self.displaced <= left, self.story
+        assert self.displaced <= left, self.tell()
 
 
 def others_lines(texts):

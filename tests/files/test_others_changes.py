@@ -100,12 +100,11 @@ def test_append_that_passed_for_the_jobs_outlives_the_job(folder):
     assert folder.remove() == ["2\nmine\n"]
 
 
-def test_what_only_the_job_wrote_is_deleted_with_it(folder):
+def test_what_the_job_has_written_again_is_deleted_with_it(folder):
     saved = folder.save()
-    folder.keeper._claims.set_paused(True)
-    folder.run("echo draft > model; echo 1 >> log")
+    folder.run("echo 1 > model; echo 1 >> log; echo 1 >> .ckptorch/job/stdout")
     folder.go_back(saved)
-    folder.run("echo final > model; echo 0 >> log; echo 1 >> log")
+    folder.run("echo 1 > model; echo 0 >> log; echo 1 >> log")
     assert folder.remove() == []
 
 

@@ -195,7 +195,8 @@ def test_mapped_file_pauses_the_job(user, engine):
 @pytest.mark.needs("criu")
 @pytest.mark.parametrize("keys", [{"workers": {"count": 2}}, {"array": "0-1"}], ids=json.dumps)
 def test_conflict_of_one_worker_or_task_is_settled_for_the_whole(user, keys):
-    first = "f = open('table-' + os.getenv('RANK', os.getenv('CKPTORCH_TASK')), 'w', 1); print(1, file=f)"
+    own = "os.getenv('RANK', os.getenv('CKPTORCH_TASK'))"
+    first = f"f = open('table-' + {own}, 'w', 1); print(1, file=f)"
     begin(user, "criu", first, "print(2, file=f)", **keys)
     tables = [user.dir / f"table-{n}" for n in range(2)]
     user.until(lambda: all(t.exists() and t.read_text() for t in tables), "both tables")
