@@ -44,7 +44,7 @@ class Aside:
     def move(self, path: str, source: str, *, is_jobs: bool) -> None:
         """`path` is the job's name for `source`."""
         place = self._place(path, "")
-        shutil.move(source, place)
+        shutil.move(source, place, copy_function=_copy_durably)
         self._note(place, source, 0, is_jobs)
 
     def copy(self, path: str, file: BinaryIO, start: int, *, is_jobs: bool) -> tuple[Path, int]:
@@ -83,6 +83,12 @@ class Aside:
         while os.path.lexists(place):
             place = place.with_name(_fitted(place.name, "~"))
         return place
+
+
+def _copy_durably(source: str, target: str) -> None:
+    shutil.copy2(source, target)
+    with open(target, "rb") as copy:
+        os.fsync(copy.fileno())
 
 
 def _fitted(name: str, suffix: str) -> str:

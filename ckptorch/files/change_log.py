@@ -102,6 +102,8 @@ class Use(Struct, frozen=True, omit_defaults=True):
     """Others append to it while the job runs, and some of their appends may go unseen."""
     is_unwatched: bool = False
     """The job may change it without announcing that."""
+    is_log: bool = False
+    """The job has appended to it."""
     is_cut_short: bool = False
     """The job was ended while it was writing it."""
 
@@ -127,6 +129,11 @@ class ChangeLog:
 
     def beat(self) -> None:
         os.utime(self.path)
+
+    def is_taken_over(self) -> bool:
+        """Whether another allocation has launched the job since, having found this one silent."""
+        latest = ChangeLog(self.path.parent).uses.get(RUN)
+        return latest is not None and latest.claimed_at != self.uses[RUN].claimed_at
 
     def now(self, after: int = 0) -> int:
         """Later at each call, even if the clock is coarse or has been set back."""
@@ -161,7 +168,7 @@ def changes_by_neighbours(
 ) -> Iterator[tuple[str, int]]:
     """When the jobs beside this one, such as the other tasks of its array, last changed `paths`."""
     for neighbour in directory.parent.iterdir() if paths else ():
-        with suppress(OSError, FormatError):
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError, FormatError):
             if neighbour != directory and (neighbour / NAME).stat().st_mtime_ns >= since:
                 log = ChangeLog(neighbour)
                 for use in filter(None, map(log.uses.get, paths)):

@@ -201,6 +201,7 @@ class Claims:
 
     def _add_claim(self, use: Use, changes: frozenset[Change], is_last: bool) -> None:
         is_last |= use.is_unwatched
+        use = replace(use, is_log=use.is_log or "append" in changes)
         self._log.note([replace(use, claims=use.claims | changes, is_unwatched=is_last)])
         (self._watched.discard if is_last else self._watched.add)(use.path)
 

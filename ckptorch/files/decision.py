@@ -90,7 +90,7 @@ class Case:
     is_cached: bool = False
     """It lies in a cache that many jobs share."""
     is_finished: bool = False
-    """It is a link or a file with contents, and the job was not writing it when it ended."""
+    """It is a link or a file with contents, and the job would not add to it a second time."""
 
 
 def verdict(case: Case, choice: Choice | None) -> Verdict:

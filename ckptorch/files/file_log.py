@@ -91,7 +91,7 @@ class FileLog:
         belong to no such checkpoint. It may be killed at any point."""
         self.add(
             {
-                path: replace(entry, kind="unsaved", original=None)
+                path: Entry("unsaved")
                 for path, entry in self.origins.items()
                 if entry and entry.original and path in saved_by_all
             }

@@ -110,6 +110,8 @@ class FileKeeper:
         self._claims.end()
         if self._is_tracking:
             with suppress(OSError):  # The claims then stay, as after a lost node.
+                if self._change_log.is_taken_over():
+                    return
                 self._put_back_tails()
                 if has_run:
                     self._enter_matches()

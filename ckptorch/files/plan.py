@@ -29,8 +29,8 @@ from ckptorch.files.rollback import Undo, matching_prefix
 from ckptorch.files.snapshot import Entry, Files, Hold, describe, status_of
 from ckptorch.store import Store
 
-# Directories that hold one of these are caches or environments.
-_SIGNS_OF_A_CACHE = ("CACHEDIR.TAG", "conda-meta", "pyvenv.cfg")
+# Directories that hold one of these are environments, which jobs share as they do a cache.
+_SIGNS_OF_A_CACHE = ("conda-meta", "pyvenv.cfg")
 _NODE_LOCAL = ("/tmp", "/var/tmp", "/dev/shm")
 
 
@@ -152,11 +152,17 @@ class Planner:
         now = self._locate(path)
         status = self._status(now)
         outside = self._paths.outside(now or path)
-        left = use.left if use else None
-        mark = mark_of(outside, status, hashed=not (use and use.is_unwatched))
+        known = use or Use(path, job_at=target.at)
+        mark = mark_of(outside, status, hashed=False)
+        # Most files have not been touched since, and need not be read.
+        if known.left and mark == replace(known.left, digest="") and not self._may_be_jobs(path):
+            mark = known.left
+        elif use and not use.is_unwatched:
+            mark = mark_of(outside, status)
         ctime_ns = status.st_ctime_ns if status else 0
-        found = Found(mark, ctime_ns, could_be_appended(outside, left, mark))
-        step = Step(now or path, use or Use(path), entry, hold, status, mark, "unknown")
+        is_appended = "append" in known.claims and could_be_appended(outside, known.left, mark)
+        found = Found(mark, ctime_ns, is_appended)
+        step = Step(now or path, known, entry, hold, status, mark, "unknown")
         if self._sandbox or self._is_own(path):
             is_later = 0 < self._log.alive_at < ctime_ns - decision.DEATH_MARGIN_NS
             is_jobs = not (target.undisturbed or is_later)
@@ -256,7 +262,15 @@ class Planner:
         entry, use, status = step.entry, step.use, step.status
         outside = self._paths.outside(step.path)
         is_jobs = step.author in ("job", "unknown")
-        if not is_jobs and (self._is_as_saved(step) or (entry and entry.kind == "unsaved")):
+        if not is_jobs and entry and entry.kind == "unsaved":
+            return
+        if not is_jobs and self._is_as_saved(step):
+            if step.author == "others":  # Then they did so before this checkpoint, if at all.
+                others_at = self._target.at if use.path in self._log.uses else 0
+                step.author, step.use = (
+                    "nobody",
+                    replace(use, others_at=max(use.others_at, others_at)),
+                )
             return
         if not is_jobs and step.hold and os.path.islink(outside):
             now = self._paths.resolve(step.path)
@@ -280,7 +294,7 @@ class Planner:
             is_saved=entry is None or entry.kind != "file" or bool(entry.blob or entry.original),
             is_cached=self._is_cache(os.path.dirname(step.path)) and not use.is_unwatched,
             is_finished=bool(step.mark and (step.mark.size or step.mark.kind == "link"))
-            and not (use.claims - {"entry"} or use.is_cut_short),
+            and not (use.claims - {"entry"} or use.is_cut_short or use.is_log),
         )
         step.verdict, step.undo = decision.verdict(case, self._choice), None
         if step.verdict == "undo":

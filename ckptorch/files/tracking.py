@@ -25,6 +25,7 @@ from ckptorch.files.snapshot import Entry, describe, status_of
 from ckptorch.sandbox import linux
 
 _POLL_WITHOUT_INOTIFY_S = 0.005
+_RETRY_S = 0.5
 
 # Data sets are often opened for writing and only read. Copying one would stall the job.
 LARGEST_ORIGINAL = 4 << 30
@@ -35,7 +36,8 @@ _CACHES = ("*/__pycache__", "*/__pycache__/*")
 _WILDCARD = re.compile(r"[*?[]")
 _STORE_OR_SCRATCH = re.compile(r"ckptorch-[0-9a-f]{12}")
 _CHANGES: dict[str, Change] = {
-    "a": "append", "w": "write", "h": "write", "c": "write", "e": "entry", "r": "entry", "m": "mode"
+    "w": "write", "h": "write", "c": "write", "t": "write",
+    "a": "append", "e": "entry", "r": "entry", "m": "mode",
 }  # fmt: skip
 
 
@@ -75,7 +77,7 @@ class Mailbox:
                 os.unlink(slot)
 
     def check(self) -> None:
-        """Raise what stopped the mailbox. The job is then blocked, and has changed nothing."""
+        """Raise what holds the mailbox up. The job waits meanwhile, and has changed nothing."""
         if self._failure:
             raise self._failure
 
@@ -88,12 +90,17 @@ class Mailbox:
     def _serve(self) -> None:
         timeout = None if len(self._descriptors) > 1 else _POLL_WITHOUT_INOTIFY_S
         try:
-            while self._closed not in (
-                ready := select.select(self._descriptors, [], [], timeout)[0]
-            ):
+            while True:
+                wait_s = _RETRY_S if self._failure else timeout
+                if self._closed in (ready := select.select(self._descriptors, [], [], wait_s)[0]):
+                    return
                 for descriptor in ready:
                     os.read(descriptor, 1 << 16)
-                self.drain()
+                try:
+                    self.drain()
+                    self._failure = None
+                except OSError as error:  # Errors of shared storage usually pass.
+                    self._failure = error
         except Exception as error:
             self._failure = error
 

@@ -18,8 +18,10 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
 #include <time.h>
 #include <unistd.h>
+#include <utime.h>
 
 /* The first byte of a message. RENAME is followed by "LENGTH:SOURCETARGET", the rest by a path. */
 enum kind {
@@ -29,6 +31,7 @@ enum kind {
     CREATED = 'c',
     RENAME = 'r',
     MODE = 'm',
+    TIMES = 't',
     LINKED = 'h',    /* From now on it may change under another name. */
     UNWATCHED = 'W', /* It may be opened at any later time, with no further message. */
     LATE = 'l',      /* Goes before another message, whose change has been made already. */
@@ -316,6 +319,12 @@ BEFORE(int, rmdir, (PATH), (path), announce, ENTRY, EXISTS, CWD, path)
 BEFORE(int, chmod, (PATH, mode_t mode), (path, mode), announce, MODE, EXISTS, CWD, path)
 BEFORE(int, fchmodat, (int at, PATH, mode_t mode, int flags), (at, path, mode, flags),
        announce, MODE, EXISTS, at, path)
+BEFORE(int, utime, (PATH, const struct utimbuf *times), (path, times),
+       announce, TIMES, EXISTS, CWD, path)
+BEFORE(int, utimes, (PATH, const struct timeval times[2]), (path, times),
+       announce, TIMES, EXISTS, CWD, path)
+BEFORE(int, utimensat, (int at, PATH, const struct timespec times[2], int flags),
+       (at, path, times, flags), announce, TIMES, EXISTS, at, path)
 
 BEFORE(int, mkdir, (PATH, mode_t mode), (path, mode), announce, ENTRY, MISSING, CWD, path)
 BEFORE(int, mkdirat, (int at, PATH, mode_t mode), (at, path, mode),

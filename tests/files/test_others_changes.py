@@ -1,5 +1,6 @@
 """A rollback undoes the job's changes and nobody else's. These tests need no engine."""
 
+import errno
 import os
 import subprocess
 from dataclasses import replace
@@ -8,6 +9,7 @@ import pytest
 
 from ckptorch.errors import ConflictError
 from ckptorch.files import rollback
+from ckptorch.files.change_log import ChangeLog
 from ckptorch.files.file_log import FileLog
 from support.folder import Folder
 from support.jobs import wait_for
@@ -274,10 +276,10 @@ def test_what_the_job_finished_in_a_shared_cache_stays_but_its_lock_goes(folder,
     folder.other("mkdir -p .cache env/conda-meta")
     saved = folder.save()
     folder.run(f"cd {cache}; mkdir hub; echo weights > hub/model; touch lock; exec 5> part")
-    folder.run("echo half >&5")
+    folder.run("echo half >&5; echo 1 >> log")
     folder.go_back(saved)
     assert folder.read(f"{cache}/hub/model") == "weights\n"
-    assert not {"lock", "part"} & {*os.listdir(folder.work / cache)}
+    assert not {"lock", "part", "log"} & {*os.listdir(folder.work / cache)}
 
 
 def test_file_that_matches_a_glob_and_came_while_the_job_was_stopped_stays(folder):
@@ -388,6 +390,54 @@ def test_first_contents_are_freed_once_no_checkpoint_needs_them(folder):
     folder.go_back(second)
     assert sorted(os.listdir(folder.work)) == [".ckptorch", "small"]
     assert folder.read("small") == "small\n"
+
+
+def test_file_whose_first_contents_were_dropped_is_still_saved(folder):
+    folder.other("echo 1 > table")
+    folder.run(": >> table")
+    folder.keeper.drop_contents([folder.save()])
+    saved = folder.save()
+    folder.run("echo 2 > table")
+    folder.go_back(saved)
+    assert folder.read("table") == "1\n"
+
+
+def test_earlier_checkpoint_without_records_can_follow_a_clean_stop(folder):
+    folder.run("echo 1 >> log")
+    first = replace(folder.save(), at=1)
+    folder.run("echo 2 >> log")
+    second = replace(folder.pause(), at=2, undisturbed=True, watches_none=True)
+    (folder.job / "changes.log").unlink()
+    folder.go_back(second)
+    assert not (folder.job / "originals.bin").exists()
+    folder.go_back(first)
+    assert folder.read("log") == "1\n"
+
+
+def test_times_that_the_job_sets_on_a_large_file_are_its_own_change(folder):
+    saved = folder.save()
+    folder.run("head -c 1M /dev/zero > copy")
+    folder.run("""python3 -Sc "import os; os.utime('copy', (1, 1))" """)
+    folder.go_back(saved)
+    assert not (folder.work / "copy").exists()
+
+
+def test_job_waits_out_a_passing_error_of_the_storage(folder, monkeypatch):
+    saved, record, errors = folder.save(), ChangeLog.record, [OSError(errno.ESTALE, "stale")] * 2
+
+    def fail_at_first(*given):
+        if errors:
+            raise errors.pop()
+        record(*given)
+
+    folder.keeper._claims.set_paused(True)
+    monkeypatch.setattr(ChangeLog, "record", fail_at_first)
+    folder.run("echo 1 >> log")
+    folder.keeper.check()
+    assert not errors
+    folder.lose_node()
+    folder.go_back(saved)
+    assert not (folder.work / "log").exists()
 
 
 def test_the_change_log_does_not_grow_without_end(folder):

@@ -181,6 +181,17 @@ def test_file_that_is_open_at_an_offset_pauses_the_job(user, engine, choice, tab
     assert [path.read_text() for path in kept.rglob("table")] == ["x\ny\nmine\n"]
 
 
+def test_restored_job_still_tells_its_changes_from_others(user, any_engine):
+    begin(user, any_engine, sh("echo job > notes"), "import time; time.sleep(3)", "pass")
+    user.cycle()
+    advance(user, 2)
+    user.cycle()
+    other(user, "echo mine >> notes")
+    user.lose_node()
+    assert not finish(user)["warnings"]
+    assert read(user, "notes") == "job\nmine\n"
+
+
 def test_mapped_file_pauses_the_job(user, engine):
     other(user, "printf abc > mapped")
     first = "import mmap; f = open('mapped', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0] = 49"
