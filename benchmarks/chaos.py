@@ -1,4 +1,5 @@
-"""Injects faults into real jobs, and fails if one is lost or ends with wrong output.
+"""Injects faults into real jobs, and fails if one is lost, ends with wrong output, or loses a line
+that somebody else wrote in its folder meanwhile.
 
 The seed fixes which faults each job meets, and in what order. Their exact instants vary.
 """
@@ -17,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from faults import FAULTS, FULL_DISK, FULL_STORE
+from outsider import LostWrite, Outsider
 from rig import ENGINES, Failure, WrongOutput
 from victim import Victim
 
@@ -38,6 +40,8 @@ class Case:
     root: Path
     injected: list[str] = field(default_factory=list)
     restores: int = 0
+    outside_writes: int = 0
+    set_aside: int = 0
     failure: Failure | None = None
 
 
@@ -91,6 +95,7 @@ def _torment(job: Victim, case: Case) -> None:
     job.until(lambda: job.stdout() or job.stopped(), "the first output")
     job.make_progress(2)
     birth, notes = (job.dir / "birth").read_text(), ""
+    outsider = Outsider(job.dir, case.seed)
     for kind in case.faults:
         for _ in range(_TRIES_TO_STRIKE):
             notes += f"{kind}\n"
@@ -104,12 +109,20 @@ def _torment(job: Victim, case: Case) -> None:
                 break
     job.open_gate()
     job.keep_going_until(lambda: job.count(e.Ended) and job.journal.state.exit_code == 0, "the end")
+    outsider.stop()
     if (job.dir / "birth").read_text() != birth:
         raise Failure("it started again from its beginning")
     if (job.dir / "neighbour").read_text() != notes:
         raise WrongOutput("somebody else's file in its folder was changed")
     job.compare_with_plain_run()
     job.until(lambda: not job.processes(), "its processes to end")
+    # For a look at what went wrong, should a line be lost.
+    shutil.copytree(
+        job.job_dir(), case.root / "record", ignore=lambda *_: ["checkpoints"], symlinks=True
+    )
+    job("rm", "job")
+    case.outside_writes = len(outsider.written)
+    case.set_aside = outsider.count_set_aside(job.dir)
 
 
 def _can_mount() -> bool:
@@ -123,11 +136,14 @@ def summarise(cases: list[Case], engines: list[str], seconds: float) -> None:
     for kind in FAULTS:
         print(f"{kind:44}", *(f"{counts[kind, engine]:6}" for engine in engines))
     wrong = sum(isinstance(case.failure, WrongOutput) for case in cases)
-    lost = sum(case.failure is not None for case in cases) - wrong
+    harmful = sum(isinstance(case.failure, LostWrite) for case in cases)
+    lost = sum(case.failure is not None for case in cases) - wrong - harmful
     print(
         f"\n{counts.total()} faults in {len(cases)} jobs, "
         f"{sum(case.restores for case in cases)} restores, {seconds:.0f} s: "
-        f"{wrong} with wrong output, {lost} lost"
+        f"{wrong} with wrong output, {lost} lost, {harmful} that lost an outside write\n"
+        f"{sum(case.outside_writes for case in cases)} outside writes, of which "
+        f"{sum(case.set_aside for case in cases)} were set aside and the rest stayed in place"
     )
 
 

@@ -203,6 +203,7 @@ FAULTS: dict[str, Callable[[Victim], bool]] = {
     "torn journal line": partial(harm_record, "journal.log", tear),
     "flipped bit in the journal": partial(harm_record, "journal.log", flip),
     "flipped bit in the list of files": partial(harm_record, "files.log", flip),
+    "flipped bit in the list of changes": partial(harm_record, "changes.log", flip),
     "stale lease": leave_stale_lease,
     "moved working directory": move_working_directory,
     FULL_STORE: fill_disk,

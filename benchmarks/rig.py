@@ -21,7 +21,9 @@ ENGINES = ("criu", "dmtcp")
 PATIENCE_S = 240.0
 
 _SCRIBE = [sys.executable, "-I", "-S", str(PROGRAMS / "scribe.py")]
-_NOT_OUTPUT = (".ckptorch", "job.yaml", "birth", "neighbour")
+SHARED = ("feed.txt", "notes.txt", "shared-held.log", "shared-reopened.log")
+"""Others may write to these too, so they need not be as after a plain run."""
+_NOT_OUTPUT = (".ckptorch", "job.yaml", "birth", "neighbour", *SHARED)
 
 
 class Failure(Exception):
@@ -76,6 +78,10 @@ class Rig(User):
             name for name in expected | found if expected.get(name) != found.get(name)
         ):
             raise WrongOutput(f"these differ from a plain run's: {', '.join(wrong)}")
+        for name in SHARED[2:]:  # Lines may be repeated there, but none may be missing.
+            own = (plain / name).read_bytes().splitlines()
+            if not {*own} <= {*(self.dir / name).read_bytes().splitlines()}:
+                raise WrongOutput(f"some of the job's lines are missing from {name}")
         return steps
 
     def clean_up(self) -> None:
@@ -86,6 +92,7 @@ class Rig(User):
 
 def _provide_input(directory: Path) -> None:
     (directory / "given.bin").write_bytes(random.Random(0).randbytes(4096))
+    (directory / "feed.txt").touch()
 
 
 def _contents(directory: Path) -> dict[str, object]:

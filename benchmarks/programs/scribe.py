@@ -58,6 +58,9 @@ def rearrange(step, word):
 def main(is_done):
     ask, answers = start_worker()
     Path("birth").write_text(os.urandom(8).hex())
+    Path("notes.txt").write_text("started\n")
+    os.open("feed.txt", os.O_RDONLY)
+    shared = os.open("shared-held.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
     os.mkdir("parts")
     Path("mapped.bin").write_bytes(bytes(1 << 16))
     database = sqlite3.connect("table.db", isolation_level=None)
@@ -72,6 +75,10 @@ def main(is_done):
             held.write(f"{step} {word.hex()}\n")
             append("reopened.log", word)
             append(temporary, word)
+            # A full disk may cut a line short, so each begins a new one.
+            append("shared-reopened.log", b"\n" + word)
+            if os.write(shared, b"\n" + word) <= len(word):
+                raise OSError(errno.ENOSPC, "the line was cut short")
             with open("given.bin", "r+b") as given:
                 given.seek(chance.randrange(4000))
                 given.write(word)
