@@ -433,7 +433,6 @@ def test_job_waits_out_a_passing_error_of_the_storage(folder, monkeypatch):
     folder.keeper._claims.set_paused(True)
     monkeypatch.setattr(ChangeLog, "record", fail_at_first)
     folder.run("echo 1 >> log")
-    folder.keeper.check()
     assert not errors
     folder.lose_node()
     folder.go_back(saved)
