@@ -2,10 +2,20 @@
 
 import os
 import pwd
+import re
 import shutil
 from collections.abc import Mapping
 
-from ckptorch.sdk import Installation, JobSpec, Objection, Session, Stage, Trait, Traits
+from ckptorch.sdk import (
+    EngineError,
+    Installation,
+    JobSpec,
+    Objection,
+    Session,
+    Stage,
+    Trait,
+    Traits,
+)
 from ckptorch.sdk.engine_tools import find_installations, gpu_objection, holding_objection
 from ckptorch_dmtcp.session import DmtcpSession
 
@@ -72,4 +82,12 @@ class DmtcpEngine:
         return None
 
     def session(self, stage: Stage) -> Session:
+        version = stage.installation.version
+        # The plugins here register themselves, and wrap dmtcp_execvpe. Both came with 3.0. Under
+        # 2.x they would load and do nothing, and a restored job could go wrong without a sign.
+        if re.match(r"[012]\.", version):
+            raise EngineError(
+                f"DMTCP {version} is too old. ckptorch needs 3.0 or newer, whose plugin interface "
+                "lets it keep a job's working directory and save it safely while it starts programs"
+            )
         return DmtcpSession(stage)

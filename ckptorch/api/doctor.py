@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptorch.api.job import Job
+from ckptorch.api.restrictions import is_noexec, other_scratch, restrictions
 from ckptorch.api.submit import submit_job
 from ckptorch.base.paths import remove_tree
 from ckptorch.control.status import Status
@@ -23,7 +24,7 @@ from ckptorch.spec.model import JobSpec
 
 
 class Diagnosis(Struct, frozen=True):
-    kind: Literal["engine", "scheduler", "node"]
+    kind: Literal["engine", "host", "scheduler", "node"]
     name: str
     ok: bool | None
     """None for what is not here, or cannot be tried without a job."""
@@ -46,6 +47,13 @@ def try_engines(spec: JobSpec) -> Iterator[Diagnosis]:
             yield Diagnosis("engine", name, None, message)
 
 
+def try_host(spec: JobSpec) -> Iterator[Diagnosis]:
+    for each in restrictions(spec.checkpoint.scratch):
+        message = f"{each.cause}\nWhat works: {each.works}.\nWhat is lost: {each.lost}."
+        advice = f"Send this to your administrator:\n{each.request}"
+        yield Diagnosis("host", each.name, False, message, advice)
+
+
 def try_schedulers() -> Iterator[Diagnosis]:
     for name, scheduler in registry.schedulers().items():
         if reason := scheduler.unavailable():
@@ -62,11 +70,17 @@ def try_engine(name: str, spec: JobSpec, env: environment.Environment) -> Diagno
     engine = registry.engine(name)
     if not engine.installations(env.variables):
         return Diagnosis("engine", name, None, "is not installed", engine.advice)
+    scratch = spec.checkpoint.scratch
+    other = other_scratch() if is_noexec(scratch) else None
     try:
-        found = working_installation(name, env, spec.checkpoint.scratch, fresh=True)
+        found = working_installation(name, env, other or scratch, fresh=True)
     except CkptorchError as error:
         cause = str(error).removesuffix(engine.advice).strip()
         return Diagnosis("engine", name, False, cause, engine.advice)
+    if other:
+        message = f"{found.version} works in {other}, but not in {scratch}, which is noexec"
+        advice = f"Set `checkpoint.scratch: {other}` in the job file or in a profile."
+        return Diagnosis("engine", name, False, message, advice)
     message = f"{found.version} saved and restored a test program ({found.path})"
     return Diagnosis("engine", name, True, message)
 

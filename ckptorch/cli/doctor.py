@@ -4,7 +4,7 @@ from itertools import chain
 
 import click
 
-from ckptorch.api.doctor import Diagnosis, Probe, probes, try_engines, try_schedulers
+from ckptorch.api.doctor import Diagnosis, Probe, probes, try_engines, try_host, try_schedulers
 from ckptorch.api.submit import resolve
 from ckptorch.cli.arguments import json_option, set_option
 from ckptorch.cli.terminal import join, note, say, show_json, styled
@@ -34,7 +34,9 @@ def doctor(on_node: bool, overrides: tuple[str, ...], as_json: bool) -> None:
     """
     job = sample_job(overrides)
     scheduler = choose_scheduler(job)
-    findings = chain(try_engines(job), try_schedulers(), _try_nodes(job) if on_node else ())
+    findings = chain(
+        try_engines(job), try_host(job), try_schedulers(), _try_nodes(job) if on_node else ()
+    )
     found = list(findings) if as_json else print_findings(findings)
     engine = first_working(found, "node" if on_node else "engine")
     if as_json:
@@ -67,9 +69,10 @@ def print_findings(findings: Iterable[Diagnosis]) -> list[Diagnosis]:
     for each in findings:
         verdict, colour = _VERDICTS[each.ok]
         subject = f"{each.kind} {each.name}"
-        say(join(styled(f"{verdict:<9}", colour), f"{subject:<19} ", each.message))
+        message = each.message.replace("\n", f"\n{'':<12}")
+        say(join(styled(f"{verdict:<9}", colour), f"{subject:<19} ", message))
         if each.advice:
-            say(f"{'':<9}-> {each.advice}")
+            say(f"{'':<9}-> " + each.advice.replace("\n", f"\n{'':<12}"))
         found.append(each)
     return found
 

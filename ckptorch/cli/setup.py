@@ -1,9 +1,11 @@
 import sys
+from itertools import chain
 from pathlib import Path
 
 import click
 
 from ckptorch.api import install
+from ckptorch.api.doctor import try_host
 from ckptorch.cli.arguments import json_option
 from ckptorch.cli.doctor import first_working, print_findings, sample_job
 from ckptorch.cli.terminal import note, say, show_json
@@ -45,6 +47,7 @@ def setup(mirror: str | None, pack: Path | None, bundle: Path | None, as_json: b
         findings = install.install_bundle(job, bundle, note)
     else:
         findings = install.install_engines(job, mirror, note)
+    findings = chain(findings, try_host(job))
     found = list(findings) if as_json else print_findings(findings)
     engine = first_working(found, "engine")
     if as_json:

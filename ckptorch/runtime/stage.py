@@ -69,6 +69,11 @@ class JobStage:
         self._warn(message)
 
     def provide(self, library: Path) -> Path:
+        if os.statvfs(self._scratch.lib).f_flag & os.ST_NOEXEC:
+            raise UnfitNodeError(
+                f"{self._scratch.path.parent} is mounted noexec. Set checkpoint.scratch to a "
+                "directory in which programs may run; `ckptorch doctor` looks for one."
+            )
         copy = self._scratch.lib / library.name
         if not copy.exists():
             shutil.copyfile(library, copy)
