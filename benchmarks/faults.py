@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+from outages import OUTAGES
 from victim import Victim
 
 from ckptorch.base import durable
@@ -157,14 +158,15 @@ def fill_disk(job: Victim) -> bool:
     """The one that holds the checkpoints. It must be small and the job's own."""
     job.reach("any")
     job.disk_was_full = True
-    setbacks = job.count(e.Setback)
+    setbacks, long_enough = job.count(e.Setback), time.monotonic() + 3
     with open(job.root / "volume" / "ballast", "wb", buffering=0) as ballast:
 
         def has_hurt() -> object:
             with suppress(OSError):
                 while ballast.write(bytes(1 << 20)):
                     pass
-            return job.count(e.Setback) > setbacks or job.stopped()
+            # A supervisor that cannot write its journal waits in silence.
+            return job.count(e.Setback) > setbacks or time.monotonic() > long_enough
 
         job.until(has_hurt, "a sign that the disk is full")
         os.unlink(ballast.name)
@@ -208,4 +210,5 @@ FAULTS: dict[str, Callable[[Victim], bool]] = {
     "moved working directory": move_working_directory,
     FULL_STORE: fill_disk,
     FULL_DISK: fill_disk,
+    **OUTAGES,
 }

@@ -15,6 +15,7 @@ from ckptorch.record.journal import Journal
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support.jobs import User
+from support.outage import Outage as Outage
 
 PROGRAMS = Path(__file__).resolve().with_name("programs")
 ENGINES = ("criu", "dmtcp")

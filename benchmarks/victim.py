@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from rig import Failure, Rig
+from rig import Failure, Outage, Rig
 
 from ckptorch.api.job import Job
 from ckptorch.control.status import Status
@@ -26,6 +26,7 @@ class Victim(Rig):
     def __init__(self, root: Path, engine: str, chance: random.Random, **keys: Any) -> None:
         super().__init__(root, engine, **keys)
         self.chance = chance
+        self.outage = Outage(self)
         self.disk_was_full = False
         self._command: subprocess.Popen[bytes] | None = None
 
