@@ -254,6 +254,8 @@ class Tracker:
             entry = describe(outside, status)
             if entry.kind != "file":
                 return entry
+            if not os.access(outside, os.R_OK):  # No wait would help, and the job may still write.
+                return replace(entry, kind="unsaved")
             if any_size or entry.size <= LARGEST_ORIGINAL:
                 return self._file_log.keep_contents(outside, entry)
         except FileNotFoundError:

@@ -11,6 +11,7 @@ import pytest
 from ckptorch.record import lease
 from ckptorch_criu.install import installed_criu
 from support.broken_criu import wrap_criu
+from support.jobs import program
 from support.outage import Outage
 
 pytestmark = pytest.mark.needs("criu")
@@ -49,6 +50,17 @@ def test_the_end_of_a_job_is_recorded_once_the_journal_is_back(user, counter, ou
     assert counter.finish()["allocations"] == 1
 
 
+def test_job_waits_while_its_changes_to_files_cannot_be_noted(user, outage):
+    user.allow(0)
+    user.submit(program("stepper", 2), engine="criu", checkpoint={"every": "never"})
+    user.wait_for_events("planned")
+    with outage.of("files.log"):
+        user.allow(2)
+        outage.wait_for_hits(2)
+        assert not (user.dir / "steps.txt").exists()
+    assert (user.wait()["state"], len(user.events("started"))) == ("completed", 1)
+
+
 def test_last_save_is_tried_again_until_the_deadline(user, counter, outage):
     counter.submit(walltime="1h")
     supervisor = lease.current_owner(user.job_dir()).process.pid
@@ -78,6 +90,27 @@ def test_restore_waits_for_storage_that_cannot_be_read(user, counter, engine, ou
     counter.finish()
     assert not user.events("condemned")
     assert [each["number"] for each in user.events("restored")] == [2]
+
+
+def test_restore_that_is_tried_again_still_keeps_an_edit(user, engine, outage):
+    user.allow(1)
+    user.submit(program("stepper", 2), engine=engine, checkpoint={"every": "never"})
+    user.wait_for_output("step 1")
+    user("pause", "job")
+    (user.dir / "steps.txt").write_text("corrected\n")
+    with outage.of(r"\.pack"):
+        user("resume", "job")
+        user.wait_for_events("restoring", 2)
+    user.allow(2)
+    assert user.wait()["state"] == "completed"
+    assert (user.dir / "steps.txt").read_text().startswith("corrected\n2 ")
+
+
+def test_job_may_append_to_a_file_that_it_cannot_read(user):
+    (user.dir / "drop").write_text("earlier\n")
+    (user.dir / "drop").chmod(0o200)
+    user.submit("echo line >> drop", engine="criu")
+    assert user.wait()["state"] == "completed"
 
 
 def test_allocation_waits_for_a_job_directory_that_cannot_be_read(user, counter, outage):
