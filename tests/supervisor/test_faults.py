@@ -23,13 +23,14 @@ def pack_of(checkpoint):
     return Path(next(name for name in checkpoint["new_files"] if name.endswith(".pack")))
 
 
-def flip_a_bit(path):
+def flip_bits(path):
     data = bytearray(path.read_bytes())
-    data[len(data) // 3] ^= 1
+    for offset in range(64):  # A compressed chunk has some bits that mean nothing.
+        data[len(data) // 3 + offset] ^= 1
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 999), os.unlink])
+@pytest.mark.parametrize("damage", [flip_bits, lambda path: os.truncate(path, 999), os.unlink])
 def test_damaged_checkpoint_is_marked_bad_and_the_one_before_is_used(user, counter, damage):
     counter.submit()
     counter.save_at(1)
@@ -47,7 +48,7 @@ def test_damaged_checkpoint_is_marked_bad_and_the_one_before_is_used(user, count
 def test_saved_work_is_never_silently_started_again(user, counter):
     counter.submit()
     user("pause", "job")
-    flip_a_bit(pack_of(user.checkpoints()[0]))
+    flip_bits(pack_of(user.checkpoints()[0]))
     user("resume", "job", "--wait", status=70)
     assert "No checkpoint can be restored" in user.status()["reason"]
     assert len(user.events("started")) == 1
