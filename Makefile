@@ -25,6 +25,7 @@ test-slow: setup ## the tests that wait for schedulers, or cycle for long
 	$(PYTEST) -m "slow and not heavy" $(ARGS)
 
 test-heavy: setup ## long runs of real workloads
+	$(RUN) scripts/setup apptainer
 	$(PYTEST) -m heavy $(ARGS)
 
 test-container: ## the scheduler tests, on Debian trixie's SLURM and HTCondor

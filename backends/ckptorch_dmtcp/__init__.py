@@ -56,6 +56,8 @@ class DmtcpEngine:
             return gpu_objection(traits["gpu"])
         if spec.workers and spec.workers.recovery == "group":
             return Objection("dmtcp cannot save a group of workers as one.", fatal=True)
+        if spec.container:
+            return Objection("dmtcp cannot run in a container.", fatal=True)
         if spec.clonable:
             return Objection("dmtcp cannot restore a job's clone beside it.", fatal=True)
         for trait, reason in _UNSUPPORTED.items():

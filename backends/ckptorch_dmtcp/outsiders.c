@@ -101,6 +101,20 @@ int inotify_rm_watch(int instance, int number) {
     return end_change(result, error);
 }
 
+/* libuv, and with it Node.js and Julia, uses epoll if it is told that there is no io_uring. */
+long syscall(long number, ...) {
+    enum { IO_URING_SETUP = 425 };
+    long word[6];
+    va_list rest;
+    va_start(rest, number);
+    for (int i = 0; i < 6; i++)
+        word[i] = va_arg(rest, long);
+    va_end(rest);
+    if (number == IO_URING_SETUP)
+        return errno = ENOSYS, -1;
+    return NEXT(syscall)(number, word[0], word[1], word[2], word[3], word[4], word[5]);
+}
+
 static bool exists(const char *path) { return KERNEL(faccessat, AT_FDCWD, path, F_OK) == 0; }
 
 /* Only session.py sees all the job's processes. Asked while they are stopped, it lists the inodes. */

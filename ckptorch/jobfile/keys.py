@@ -21,6 +21,9 @@ from ckptorch.spec.tree import Node, Text, did_you_mean
 
 MAX_TASKS = 100_000
 
+SHORTHANDS = {"container": "container.image"}
+"""Sections that may be given as the value of one of their keys."""
+
 _TASK_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?")
 
 
@@ -31,6 +34,15 @@ def _command(node: Node) -> str | tuple[str, ...]:
     if isinstance(node, Text):
         return program
     return (os.path.expanduser(program), *arguments)
+
+
+def _options(node: Node) -> tuple[str, ...]:
+    """An option and its value may be one item, as they are on a command line."""
+    lines = [line(item) for item in items(node)]
+    pairs = (re.fullmatch(r"(-[\w-]+) +(.*)", each) or each for each in lines)
+    return tuple(
+        word for each in pairs for word in ([each] if isinstance(each, str) else each.groups())
+    )
 
 
 def _signal(node: Node) -> str:
@@ -90,6 +102,7 @@ def _backend(kind: str) -> Kind:
 
 _NAME = Kind(lambda node: check_name(plain_spaces(keys.text(node))), keys.TEXT_SCHEMA)
 _COMMAND = Kind(_command, {**keys.LIST_SCHEMA, "minItems": 1})
+_OPTIONS = Kind(_options, keys.LIST_SCHEMA)
 _ENVIRONMENT = keys.table(_check_variable, keys.text)
 _SIGNAL = Kind(_signal, {"type": ("string", "integer"), "examples": ("USR1", "TERM")})
 _ARRAY = Kind(_array, {**keys.LIST_SCHEMA, "examples": ("1-100%10", "1,3,5", "0-20:4")})
@@ -105,6 +118,8 @@ CORE_KEYS = {
     "workdir": Key(PATH, "Where the command runs, relative to the job file.", ("cwd", "chdir")),
     "env": Key(_ENVIRONMENT, "Environment variables, as typed.", ("environment",)),
     "setup": Key(SCRIPT, "Shell lines, run at the start of every allocation.", ("modules",)),
+    "container.image": Key(PATH, "The Apptainer image that the command runs in."),
+    "container.options": Key(_OPTIONS, "Options for `apptainer exec`."),
     "engine": Key(_backend("engine"), "What saves and restores the job."),
     "scheduler": Key(_backend("scheduler"), "What grants allocations."),
     "walltime": Key(
@@ -187,6 +202,8 @@ def json_schema() -> dict[str, Any]:
         if dot:
             empty = {"type": ["object", "null"], "additionalProperties": False, "properties": {}}
             properties.setdefault(section, empty)["properties"][field] = properties.pop(name)
+    for section in SHORTHANDS:
+        properties[section]["type"].insert(0, "string")
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "ckptorch job file",

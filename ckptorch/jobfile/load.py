@@ -75,6 +75,8 @@ def job_from_settings(given: Settings, place: Place, base: Path, name: str | Non
     if "command" not in own:
         raise place.error("there is no command. Add one, such as `command: python train.py`")
     settings = _profile_settings(own.pop("profile", None)) | own
+    if "container.options" in settings and "container.image" not in settings:
+        raise settings["container.options"].place.error("container.image is missing. Add it")
     settings.setdefault("workdir", Setting(Path(), place))
     fields = nested_fields(settings, job_keys(), base)
     if "name" not in fields:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from ckptorch.errors import InputError
+from ckptorch.jobfile.keys import SHORTHANDS
 from ckptorch.jobfile.yaml_reader import read_value
 from ckptorch.sdk import registry
 from ckptorch.sdk.keys import PATH, Key
@@ -83,6 +84,8 @@ def _is_section(name: str, keys: Keys) -> bool:
 def _walk(table: Table, prefix: str, keys: Keys) -> Iterator[tuple[str, Place, Setting | None]]:
     for label, node in table.entries:
         name, place = prefix + label.value, label.place
+        if isinstance(node, Text) and not is_null(node) and label.value in SHORTHANDS:
+            name = full if (full := prefix + SHORTHANDS[label.value]) in keys else name
         key = keys.get(name)
         if key and not key.kind.check_entry_name:
             is_home = key.kind is PATH and isinstance(node, Text) and node.value == "~"

@@ -95,7 +95,11 @@ def set_up(
     with (
         Scratch(scratch_path(job), job.view().scratch) as scratch,
         ExitStack() as after_the_kill,
-        closing(container_for(job, clocks) if is_imaged else Container(namespaces=False)) as box,
+        closing(
+            container_for(job, engine.installation, engine.environment, clocks)
+            if is_imaged
+            else Container(namespaces=False)
+        ) as box,
     ):
         stage = JobStage(job, engine.installation, engine.environment, scratch, box, warn)
         group = GroupShell(job, scratch, box) if is_one_image(job.spec) else None
@@ -123,6 +127,8 @@ class Checkpointer:
         self._job = job
         self._processes = processes
         self._container = container
+        self._scratch = scratch
+        self._warn = warn
         self._origin = origin
         self._needs = origin.needs if origin else None
         self._transfer: tuple[Activity, int, int] | None = None
@@ -191,7 +197,7 @@ class Checkpointer:
         )
         target = dataclasses.replace(target, globs=[*origin.globs, *self._state_globs])
         if origin.needs:
-            fitness.check(origin.needs, self._paths)
+            self._meet(origin.needs)
         image = ImageSource(self.store, origin.image)
         with self._transferring("restoring", image.size):
             steps = self._files.plan(target, choice, sandbox=sandbox)
@@ -236,8 +242,10 @@ class Checkpointer:
                 saved = Saved(number, run_s, len(running), memory, time.monotonic() - paused)
                 snapshot.confirm(self.store)
                 if job.is_imaged:
-                    code = (path for path in open_files.code if path not in snapshot.files)
-                    self._needs = fitness.measure(code, self._paths, self._needs)
+                    ignored, box = self._job.spec.checkpoint.ignore, self._container
+                    self._needs = fitness.measure(
+                        open_files, snapshot.files, ignored, box, writer, self._needs
+                    )
                 manifest = Manifest(
                     saved=saved,
                     engine=job.engine.name,
@@ -293,6 +301,16 @@ class Checkpointer:
         self._is_as_saved = False
         self._processes.thaw()
         self._files.watch()
+
+    def _meet(self, needs: fitness.Needs) -> None:
+        fitness.check_cpu(needs)
+        workdir = self._job.view().workdir
+        if old := fitness.provide_code(needs, self._container, self.store, self._scratch, workdir):
+            self._warn(
+                f"{old[0]}{f' and {len(old) - 1} more' * (len(old) > 1)} changed since the "
+                "checkpoint. The job goes on with the old version of what it had loaded, but what "
+                "it loads from now on is new."
+            )
 
     @contextmanager
     def _transferring(self, activity: Activity, size: int) -> Iterator[None]:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptorch.errors import InputError
+from ckptorch.runtime import apptainer
 from ckptorch.runtime.environment import shell
 from ckptorch.sdk.engine import Trait
 from ckptorch.sdk.engine_tools import GPU_VARIABLES
@@ -28,6 +29,11 @@ _LARGEST_SCRIPT = 1 << 20
 
 def check_runnable(spec: JobSpec, env: Mapping[str, str]) -> None:
     """Raise `InputError` if the command's first program certainly cannot be run."""
+    if spec.container:
+        apptainer.command(spec.container, env, {})
+        if not os.path.exists(spec.container.image):
+            raise InputError(f"There is no image {spec.container.image}. Correct `container`.")
+        return
     if isinstance(spec.command, str):
         program = next(iter(spec.command.split()), "")
         if not _PLAIN_WORD.fullmatch(program) or f"{program} ()" in spec.command:

@@ -12,6 +12,7 @@ from ckptorch.base.paths import remove_tree
 from ckptorch.base.processes import wait_until
 from ckptorch.errors import OwnedError, UnfitNodeError
 from ckptorch.record.jobdir import JobDirectory
+from ckptorch.runtime.apptainer import renamed_directories
 
 MARKER = "CKPTORCH_SCRATCH"
 """Set to the directory in every process that is started for the job."""
@@ -25,6 +26,7 @@ def places(job: JobDirectory) -> dict[str, str]:
     """The job's directories, by the paths that its processes know them under."""
     view, now, scratch = job.view(), job.location(), str(scratch_path(job))
     return {
+        **renamed_directories(job.spec),
         view.workdir: now.workdir,
         view.directory: now.directory,
         view.scratch or scratch: scratch,

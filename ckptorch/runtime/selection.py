@@ -2,14 +2,16 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 from ckptorch.errors import EngineError, InputError, UnfitNodeError
-from ckptorch.runtime import program, selftest
+from ckptorch.runtime import apptainer, program, selftest
 from ckptorch.runtime.checkpoint import Manifest
 from ckptorch.runtime.environment import Environment
 from ckptorch.runtime.processes import EngineSetup
 from ckptorch.sdk import registry
 from ckptorch.sdk.engine import Installation, Traits
+from ckptorch.sdk.transfer import PortableEngine
 from ckptorch.spec.model import JobSpec
 
 
@@ -27,11 +29,25 @@ class Choice:
 
 
 def working_installation(
-    name: str, env: Environment, scratch: str, *, saved_by: str | None = None, fresh: bool = False
+    name: str,
+    env: Environment,
+    scratch: str,
+    *,
+    saved_by: str | None = None,
+    fresh: bool = False,
+    portable: bool = False,
 ) -> Installation:
-    """Raises `EngineError` with the cause and the way out."""
+    """Raises `EngineError` with the cause and the way out.
+
+    A `portable` installation brings its own libraries, and so runs in any container.
+    """
     engine = registry.engine(name)
     found = engine.installations(env.variables)
+    if portable and engine.images_processes:
+        folder = isinstance(engine, PortableEngine) and engine.portable_directory()
+        found = [each for each in found if Path(each.path).parent == folder]
+        if not found:
+            raise EngineError(f"In a container, {name} must be the one from `ckptorch setup`.")
     if not found:
         raise EngineError(f"{name} is not installed. {engine.advice}")
     fitting = [each for each in found if not saved_by or engine.can_restore(saved_by, each.version)]
@@ -52,6 +68,8 @@ def choose(
     spec: JobSpec, env: Environment, without: Collection[str] = (), seen: Traits | None = None
 ) -> Choice:
     """For a start from the beginning. `seen` is what the job has shown under another engine."""
+    if registry.images_processes(spec.engine) and (spec := apptainer.unwrapped(spec)).container:
+        apptainer.check_options(spec.container)
     traits = {**program.inspect(spec, env.variables), **(seen or {})}
     if spec.engine == "auto":
         engines = {
@@ -68,7 +86,9 @@ def choose(
         raise InputError(f"No engine can carry this job. {reasons}")
     for name in sorted(suitable, key=lambda name: suitable[name] is not None):
         try:
-            installation = working_installation(name, env, spec.checkpoint.scratch)
+            installation = working_installation(
+                name, env, spec.checkpoint.scratch, portable=bool(spec.container)
+            )
         except EngineError as error:
             passed_over[name] = str(error)
             continue
@@ -82,10 +102,13 @@ def choose(
     raise NoEngineError(f"No usable engine. {' '.join(passed_over.values())}")
 
 
-def engine_to_restore(manifest: Manifest, env: Environment, scratch: str) -> EngineSetup:
-    name = manifest.engine
+def engine_to_restore(manifest: Manifest, env: Environment, spec: JobSpec) -> EngineSetup:
+    name, scratch = manifest.engine, spec.checkpoint.scratch
+    portable = bool(apptainer.unwrapped(spec).container)
     try:
-        installation = working_installation(name, env, scratch, saved_by=manifest.engine_version)
+        installation = working_installation(
+            name, env, scratch, saved_by=manifest.engine_version, portable=portable
+        )
     except EngineError as error:
         raise UnfitNodeError(str(error)) from error
     return EngineSetup(name, installation, env)

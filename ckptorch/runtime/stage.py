@@ -3,26 +3,68 @@
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from ckptorch import native
 from ckptorch.base.paths import is_within
-from ckptorch.errors import UnfitNodeError
+from ckptorch.base.processes import log_tail, wait_until
+from ckptorch.errors import EXIT_FAILURE, EngineError, InputError, UnfitNodeError
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.worker_layout import is_one_image
+from ckptorch.runtime import apptainer
 from ckptorch.runtime.environment import Environment, argv_of
-from ckptorch.runtime.scratch import MARKER, Scratch, places
+from ckptorch.runtime.scratch import MARKER, Scratch, places, scratch_path
 from ckptorch.sandbox.container import Container, NamespaceError
 from ckptorch.sandbox.init import LAST_PID
 from ckptorch.sdk.engine import Installation
+from ckptorch.spec.model import ContainerImage
 
 SHM = "/dev/shm"
 
+_EITHER_SHELL = ("/bin/sh", "-c", '[ -x /bin/bash ] && exec /bin/bash -c "$1"; eval "$1"', "sh")
 
-def container_for(job: JobDirectory, clocks: Mapping[int, int] | None) -> Container:
+
+class _ApptainerContainer(Container):
+    """A container inside the namespaces that Apptainer makes for an image."""
+
+    def __init__(
+        self,
+        job: JobDirectory,
+        image: ContainerImage,
+        engine: Installation,
+        env: Environment,
+        clocks: Mapping[int, int] | None,
+    ) -> None:
+        renamed, engines = apptainer.renamed_directories(job.spec), os.path.dirname(engine.path)
+        binds = {seen: now for seen, now in places(job).items() if seen not in renamed}
+        self.apptainer = apptainer.Namespaces(
+            image, env.variables, binds | {engines: engines}, job.spec.workdir, scratch_path(job)
+        )
+        try:
+            super().__init__(
+                namespaces=True,
+                binds={path: path for path in binds if is_within(path, SHM)},
+                clocks=clocks,
+                own_network=is_one_image(job.spec),
+                within=self.apptainer.pid,
+            )
+        except NamespaceError as error:
+            raise UnfitNodeError(f"Inside {image.image}, this node {error}.") from error
+
+    def close(self) -> None:
+        super().close()
+        self.apptainer.close()
+
+
+def container_for(
+    job: JobDirectory, engine: Installation, env: Environment, clocks: Mapping[int, int] | None
+) -> Container:
     """For a job that is saved as an image: with namespaces, unless this node has none."""
+    if image := apptainer.unwrapped(job.spec).container:
+        return _ApptainerContainer(job, image, engine, env, clocks)
     known = places(job)
     moved = {seen: now for seen, now in known.items() if seen != now}
     # The container's own /dev/shm would hide these.
@@ -48,11 +90,15 @@ class JobStage:
         container: Container,
         warn: Callable[[str], None],
     ) -> None:
-        self.spec = job.spec
+        self._apptainer = (
+            container.apptainer if isinstance(container, _ApptainerContainer) else None
+        )
+        self.spec = apptainer.unwrapped(job.spec) if self._apptainer else job.spec
         self.command = self.spec.command
         self.installation = installation
         self.container = container
-        self.env = {**environment.variables, MARKER: str(scratch.path)}
+        variables = (self._apptainer or environment).variables
+        self.env = {**variables, MARKER: str(scratch.path)}
         self.workspace = scratch.engine
         self.image = scratch.image
         self.state_dir = job.state
@@ -91,6 +137,9 @@ class JobStage:
         job, view = self._job, self._job.view()
         moved = view.workdir != job.location().workdir
         workdir = view.workdir if moved and self.container.has_namespaces else self.spec.workdir
+        argv = argv_of(command or self.command)
+        if self._apptainer:
+            workdir = self._apptainer.workdir if self._apptainer.workdir != "/" else workdir
         directory = Path(view.directory if self.container.has_namespaces else job.path)
         libraries = [self.provide(native.TRACKER), *preload, self.env.get("LD_PRELOAD")]
         variables = {
@@ -101,6 +150,8 @@ class JobStage:
             "LD_PRELOAD": ":".join(str(library) for library in libraries if library),
             **(env or {}),
         }
+        if self.spec.container:
+            argv = self._in_image(self.spec.container, command or self.command, variables)
         stdio: list[str | Path] = [
             job.stdin or os.devnull,
             directory / job.stdout.name,
@@ -115,12 +166,40 @@ class JobStage:
         if self.container.has_namespaces:
             self._skip_low_pids()
         return self.container.spawn(
-            [*prefix, *launcher, *argv_of(command or self.command)],
+            [*prefix, *launcher, *argv],
             env=variables,
             cwd=workdir,
             log=self.launch_log,
             limits=self._environment.limits,
             umask=self._environment.umask,
+        )
+
+    def _in_image(
+        self, image: ContainerImage, command: str | Sequence[str], variables: Mapping[str, str]
+    ) -> list[str]:
+        argv = [*_EITHER_SHELL, command] if isinstance(command, str) else list(command)
+        if self._apptainer:
+            self._check_libraries_suit(image)
+            return argv
+        # Nothing is imaged, so Apptainer can be part of the job. It drops some variables.
+        ours = [
+            name for name in variables if variables[name] != self._environment.variables.get(name)
+        ]
+        settings = [f"{name}={variables[name]}" for name in ours if name != "PWD"]
+        folders = (self.spec.workdir, str(self._job.path), str(self._scratch.path))
+        run = apptainer.command(image, self.env, {folder: folder for folder in folders})
+        return [*run, "env", *settings, *argv]
+
+    def _check_libraries_suit(self, image: ContainerImage) -> None:
+        """The launcher stands for all of ckptorch's C parts. Without arguments it only exits."""
+        with suppress(EngineError):
+            pid = self.container.spawn([self.provide(native.LAUNCHER)], env={}, log=self.launch_log)
+            wait_until(lambda: self.container.poll(pid) is not None, 60)
+            if self.container.poll(pid) == EXIT_FAILURE:
+                return
+        raise InputError(
+            f"The C library in {image.image} is not glibc, or is older than the one that ckptorch "
+            f"was built for. Use a newer image. {log_tail(self.launch_log)}"
         )
 
     def is_running(self) -> bool:

@@ -60,8 +60,9 @@ class Container:
     """An init process and its descendants.
 
     With `namespaces` they get their own PIDs, IPC objects, /dev/shm and clocks, and see each
-    directory in `binds` at the path that is its key. `own_network` leaves them only a loopback of
-    their own. Process ids passed in and out are the container's own.
+    directory in `binds` at the path that is its key. Their other files are those of this process,
+    or of the process `within`. `own_network` leaves them only a loopback of their own.
+    Process ids passed in and out are the container's own.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Container:
         binds: Mapping[str, str] | None = None,
         clocks: Mapping[int, int] | None = None,
         own_network: bool = False,
+        within: int | None = None,
     ) -> None:
         self.has_namespaces = namespaces
         self._helpers: set[int] = set()
@@ -91,7 +93,7 @@ class Container:
                 start_new_session=True,
                 cwd="/",
             )
-        plan = {"namespaces": namespaces, "binds": binds}
+        plan = {"namespaces": namespaces, "binds": binds, "within": within}
         try:
             queues = self._exchange(plan | {"clocks": dict(clocks or {}), "network": own_network})
         except EngineError as error:
@@ -176,6 +178,10 @@ class Container:
 
     def make_message_queue(self, name: str, capacity: int, message_size: int) -> None:
         self._exchange(("make_queue", (name, capacity, message_size)))
+
+    def show_files(self, files: Mapping[str, str]) -> None:
+        """Show each file at the path that is its key. A folder that lacks one becomes read-only."""
+        self._exchange(("show_files", dict(files)))
 
     def clocks(self) -> dict[int, int]:
         readings: dict[int, int] = self._exchange(

@@ -53,8 +53,10 @@ def _shift_clocks(clocks: "dict[int, int]") -> None:
         linux.write_setting("/proc/self/timens_offsets", f"{clock} {seconds} {rest}")
 
 
-def _become_pid_1(binds: "dict[str, str]", clocks: "dict[int, int] | None", network: bool) -> None:
-    linux.enter_namespaces(linux.CLONE_NEWPID | (linux.CLONE_NEWNET if network else 0))
+def _become_pid_1(
+    binds: "dict[str, str]", clocks: "dict[int, int] | None", network: bool, within: "int | None"
+) -> None:
+    linux.enter_namespaces(linux.CLONE_NEWPID | (linux.CLONE_NEWNET if network else 0), within)
     with contextlib.suppress(OSError):  # A site may forbid this kind alone.
         linux.unshare(linux.CLONE_NEWIPC)
     if network:
@@ -165,6 +167,8 @@ def _serve(channel: socket.socket, has_own_ipc: bool) -> None:
                 result = _system_v_objects(None if has_own_ipc else argument)
             elif operation == "make_queue":
                 linux.make_message_queue(*argument)
+            elif operation == "show_files":
+                linux.show_files(argument)
             elif operation == "clocks":
                 result = {clock: time.clock_gettime_ns(clock) for clock in argument}
             send(channel, (None, result))
@@ -197,7 +201,7 @@ def main() -> None:
         hosts_ipc, queues = os.readlink(_IPC_NAMESPACE), None
         try:
             if plan["namespaces"]:
-                _become_pid_1(plan["binds"], plan["clocks"], plan["network"])
+                _become_pid_1(plan["binds"], plan["clocks"], plan["network"], plan["within"])
             else:
                 linux.adopt_orphans()
         except OSError as error:

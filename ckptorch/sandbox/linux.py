@@ -45,11 +45,20 @@ def unshare(flags: int) -> None:
     _call("unshare", flags)
 
 
-def enter_namespaces(flags: int) -> None:
-    """Enter a new mount namespace and those in `flags`, as the same user."""
+def enter_namespaces(flags: int, within: int | None = None) -> None:
+    """Enter a new mount namespace and those in `flags`, as the same user.
+
+    They are made inside the user and mount namespaces of the process `within`, if there is one.
+    """
     uid, gid = os.geteuid(), os.getegid()
-    unshare(flags | CLONE_NEWNS | (CLONE_NEWUSER if uid else 0))
-    if uid:
+    if within:
+        ctypes.CDLL("librt.so.1")  # For `make_message_queue`, while the host's is in sight.
+        with open(f"/proc/{within}/ns/user") as user, open(f"/proc/{within}/ns/mnt") as mounts:
+            _call("setns", user.fileno(), CLONE_NEWUSER)
+            _call("setns", mounts.fileno(), CLONE_NEWNS)
+    needs_user = uid and not within
+    unshare(flags | CLONE_NEWNS | (CLONE_NEWUSER if needs_user else 0))
+    if needs_user:
         write_setting("/proc/self/setgroups", "deny")
         write_setting("/proc/self/uid_map", f"{uid} {uid} 1")
         write_setting("/proc/self/gid_map", f"{gid} {gid} 1")
@@ -163,6 +172,26 @@ def make_mount_point(path: str) -> None:
         os.makedirs(path)
         # Read-only, or a file that the job put here would vanish unnoticed.
         mount("none", parent, flags=MS_REMOUNT | MS_BIND | MS_RDONLY)
+
+
+def show_files(files: "dict[str, str]") -> None:
+    """Bind each file at the path that is its key, without a change to the real folders."""
+    replaced: list[str] = []
+    for target, source in sorted(files.items()):
+        if not os.path.isfile(target) or os.path.islink(target):
+            folder = os.path.dirname(target)
+            while not os.path.isdir(folder):
+                folder = os.path.dirname(folder)
+            if os.stat(folder).st_dev not in [os.stat(each).st_dev for each in replaced]:
+                _replace_with_copy_in_memory(folder)
+                replaced.append(folder)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            if os.path.islink(target):
+                os.unlink(target)
+            os.mknod(target)
+        bind(source, target)
+    for folder in replaced:
+        mount("none", folder, flags=MS_REMOUNT | MS_BIND | MS_RDONLY)
 
 
 def _replace_with_copy_in_memory(directory: str) -> None:

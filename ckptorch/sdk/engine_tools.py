@@ -58,7 +58,7 @@ _WAYS_OUT: dict[Trait, str] = {
         "running job uses"
     ),
     "system v": "Use criu",
-    "namespaces": f"Run the program outside it, or {_SAVE_ITSELF}",
+    "namespaces": f"For Apptainer, use the key `container`. Otherwise {_SAVE_ITSELF}",
     "device": f"Have the program close it, or {_SAVE_ITSELF}",
 }
 

@@ -95,6 +95,7 @@ def _traits_of_mappings(pid: int) -> Iterator[tuple[Trait, str]]:
 def _describe_process(pid: int) -> str:
     words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
     command = " ".join(" ".join([os.path.basename(words[0]), *words[1:]]).split())
+    command = command or os.fsdecode(Path(f"/proc/{pid}/comm").read_bytes()).strip()
     return f"`{command if len(command) <= 60 else command[:57] + '...'}` (process {pid})"
 
 

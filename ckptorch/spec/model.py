@@ -109,6 +109,12 @@ class Sweep(Struct, frozen=True):
     seed: int = 0
 
 
+class ContainerImage(Struct, frozen=True):
+    image: str
+    options: tuple[str, ...] = ()
+    """For `apptainer exec`."""
+
+
 class JobSpec(Struct, frozen=True):
     name: str
     command: str | tuple[str, ...]
@@ -133,6 +139,7 @@ class JobSpec(Struct, frozen=True):
     """Whether a sweep may restore copies of the job's checkpoints while the job itself runs."""
     options: dict[str, dict[str, Any]] = {}
     """Each backend's own keys, under its name. `Options.of` gives the values their types."""
+    container: ContainerImage | None = None
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "JobSpec":

@@ -43,7 +43,7 @@ class SingleJob(Workload):
         began, env, origin = time.monotonic(), self._env, None
         if checkpoint:
             origin = read_manifest(self._store, checkpoint)
-            engine = selection.engine_to_restore(origin, env, self.spec.checkpoint.scratch)
+            engine = selection.engine_to_restore(origin, env, self.spec)
         else:
             choice = selection.choose(self.spec, env, self.state.abandoned_engines)
             engine = choice.engine

@@ -53,7 +53,9 @@ def test_the_manual_lists_every_key_with_its_true_default(load):
 
 def test_every_key_has_a_field_and_every_field_a_key(load):
     fields = set()
-    for name, value in msgspec.structs.asdict(load("command: x", "workers.count=1")).items():
+    for name, value in msgspec.structs.asdict(
+        load("command: x", "workers.count=1", "container=a")
+    ).items():
         is_section = isinstance(value, msgspec.Struct)
         fields |= {f"{name}.{field}" for field in value.__struct_fields__} if is_section else {name}
     fields -= {"workers.member", "sweep", "clonable", "options"}  # ckptorch's own.

@@ -48,6 +48,12 @@ def test_io_uring_is_named_before_any_save_and_the_job_is_not_moved(user, name):
     assert_runs_to_its_end(user, "criu" if name == "auto" else name)
 
 
+def test_libuv_is_told_that_there_is_no_io_uring(user, engine):
+    code = "import ctypes; print(ctypes.CDLL(None).syscall(425, 4, bytes(120)))"
+    user("run", user.write_job([sys.executable, "-c", code], engine=engine))
+    assert user.stdout() == "-1\n"
+
+
 def test_a_container_of_the_jobs_own_is_named(user):
     user.submit(["unshare", "-Ucm", *python("pass")])
     user.wait_for_output("ready")

@@ -220,9 +220,9 @@ def test_signals_during_a_save_give_one_commit(user, counter, engine):
     counter.finish()
 
 
-def test_changed_program_is_refused_and_the_checkpoint_kept(user, counter):
+def test_changed_program_without_a_copy_is_refused_and_the_checkpoint_kept(user, counter):
     shell = Path(shutil.copy("/bin/dash", user.dir))
-    user.submit(["./dash", "-c", counter.COMMAND], engine="criu")
+    user.submit(["./dash", "-c", counter.COMMAND], engine="criu", checkpoint={"ignore": [shell]})
     user.wait_for_output("count 1")
     user("pause", "job")
     shutil.copy("/bin/bash", shell)

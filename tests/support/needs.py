@@ -14,6 +14,7 @@ import pytest
 from ckptorch_criu.install import installed_criu
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+APPTAINER_PREFIX = CHECKOUT / ".tools" / "apptainer"
 CMDSTAN_PREFIX = CHECKOUT / ".tools" / "cmdstan"
 GRIDENGINE_PREFIX = CHECKOUT / ".tools" / "gridengine"
 RELEASE = "cfd4361c758d4856dc065f54da9c4f2ce29d64fa"
@@ -39,6 +40,7 @@ def _history_has(commit):
 
 # For each name: whether it is here, and how to get it. Tests change HOME and PATH, so look once.
 _NEEDS = {
+    "apptainer": ((APPTAINER_PREFIX / "ready").exists(), "run `scripts/setup apptainer`"),
     "cmdstan": ((CMDSTAN_PREFIX / "ready").exists(), "install micromamba and run `make setup`"),
     "container": ("CKPTORCH_TEST_CONTAINER" in os.environ, "run `make test-container`"),
     "criu": (installed_criu() or _programs("criu"), "run `ckptorch setup`"),
