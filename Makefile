@@ -1,5 +1,5 @@
 # Every target installs what it needs first. See docs/internals/development.md.
-.PHONY: help setup demo test test-slow test-heavy test-container test-all lint
+.PHONY: help setup demo wheel test test-slow test-heavy test-container test-all lint
 
 # Tests mostly wait, so more of them run at once than there are cores.
 JOBS ?= 4
@@ -12,11 +12,15 @@ help: ## list these targets
 	@sed -n 's/:.*## /\t/p' Makefile | grep '^[a-z]' | expand -t 16
 
 setup: ## install everything but the container
-	$(RUN) scripts/setup criu slurm gridengine workloads cmdstan
+	$(RUN) scripts/setup criu slurm gridengine workloads cmdstan oldsystem
 
 demo: ## carry a program across several allocations
 	$(RUN) scripts/setup python
 	$(RUN) scripts/as-test-user scripts/demo
+
+wheel: ## build a wheel that needs no compiler, in dist/
+	$(RUN) scripts/setup sysroot
+	$(RUN) scripts/wheel "$(CURDIR)/dist"
 
 test: setup ## the quick tests
 	$(PYTEST) -m "not slow" $(ARGS)

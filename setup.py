@@ -40,7 +40,9 @@ class BuildPlainC(build_ext):
     def build_extension(self, ext):
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        kind = [] if ext.name in PROGRAMS else ["-shared", "-fPIC", "-ldl", "-pthread"]
+        # With -lc first, a library depends on the libdl or libpthread of an old glibc only if it
+        # must. The plugin must not: it runs with the newer glibc that is installed beside CRIU.
+        kind = [] if ext.name in PROGRAMS else ["-shared", "-fPIC", "-lc", "-ldl", "-pthread"]
         include = f"-I{Path(HEADER).parent}"
         compiler = self.compiler.linker_exe
         self.compiler.spawn([*compiler, *FLAGS, include, *ext.sources, *kind, "-o", str(target)])

@@ -187,7 +187,14 @@ long ptrace(enum __ptrace_request request, ...) {
     void *address = va_arg(rest, void *);
     struct iovec *data = va_arg(rest, void *);
     va_end(rest);
-    long result = NEXT(ptrace)(request, thread, address, data);
+    /* Not NEXT, which would make the wheel's build load the system's libdl into CRIU's own glibc.
+     * The kernel stores a word that is read, where the C library returns it. */
+    bool peeks = request == PTRACE_PEEKTEXT || request == PTRACE_PEEKDATA || request == PTRACE_PEEKUSER;
+    long word, result = syscall(SYS_ptrace, request, thread, address, peeks ? (void *)&word : data);
+    if (peeks && result == 0) {
+        errno = 0;
+        return word;
+    }
     if (result == 0 && request == PTRACE_GETREGSET && (int)(long)address == NT_PRSTATUS &&
         data->iov_len == sizeof(struct user_regs_struct)) {
         struct user_regs_struct *call = data->iov_base;

@@ -26,11 +26,10 @@ static int create_semaphore(const char *name, mode_t mode, unsigned value) {
         return -1;
     int result = -1;
     if (write(descriptor, &initial, sizeof initial) == sizeof initial)
-        result = renameat2(AT_FDCWD, draft, AT_FDCWD, path, RENAME_NOREPLACE);
+        result = link(draft, path); /* Not renameat2, which a job's glibc may be too old for. */
     int error = errno;
     close(descriptor);
-    if (result != 0)
-        unlink(draft);
+    unlinkat(AT_FDCWD, draft, 0); /* Under CRIU, unlink would only hide it. */
     errno = error;
     return result;
 }

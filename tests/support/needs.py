@@ -17,6 +17,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 APPTAINER_PREFIX = CHECKOUT / ".tools" / "apptainer"
 CMDSTAN_PREFIX = CHECKOUT / ".tools" / "cmdstan"
 GRIDENGINE_PREFIX = CHECKOUT / ".tools" / "gridengine"
+OLD_SYSTEM = CHECKOUT / ".tools" / "oldsystem"
 RELEASE = "cfd4361c758d4856dc065f54da9c4f2ce29d64fa"
 # scripts/setup exports the release, for a test user who cannot read the git history.
 RELEASE_ARCHIVE = CHECKOUT / ".tools" / f"release-{RELEASE[:7]}.tar"
@@ -55,6 +56,10 @@ _NEEDS = {
     ),
     "lightning": (find_spec("lightning"), "run `make setup`"),
     "mpi": (_programs("mpicc.mpich", "mpicc.openmpi"), "run `make setup`"),
+    "oldsystem": (
+        (OLD_SYSTEM / "wheels" / "stamp").exists() and "CKPTORCH_TEST_CONTAINER" not in os.environ,
+        "install micromamba and run `make setup`",
+    ),
     "optuna": (find_spec("optuna"), "run `make setup`"),
     "pyslurm": (find_spec("pyslurm"), "install the pyslurm that matches your SLURM"),
     "r": (_programs("Rscript"), "run `make setup`"),
