@@ -144,10 +144,10 @@ int openat64(int directory, const char *path, int flags, ...) {
 }
 
 /* A restore gives a terminal back to its owner, but /dev/ptmx belongs to a root that the job's user
- * namespace does not know. Open MPI's ranks write to terminals. */
+ * namespace does not know, and is read-only in a rehearsal. Open MPI's ranks write to terminals. */
 int fchown(int descriptor, uid_t user, gid_t group) {
     int result = syscall(SYS_fchown, descriptor, user, group);
-    return result != 0 && errno == EINVAL && isatty(descriptor) ? 0 : result;
+    return result != 0 && (errno == EINVAL || errno == EROFS) && isatty(descriptor) ? 0 : result;
 }
 
 #ifdef __x86_64__

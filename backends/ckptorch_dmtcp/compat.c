@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdint.h>
+#include <sys/sem.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -62,6 +63,19 @@ int usleep(useconds_t count) {
 unsigned sleep(unsigned seconds) {
     struct timespec left = {seconds, 0};
     return nanosleep(&left, &left) == 0 ? 0 : left.tv_sec;
+}
+
+/* DMTCP takes a semaphore's value for a pid, and translates it if one of the job's processes has that
+ * number. Its own pids begin above the largest value that a semaphore can have. */
+__attribute__((weak)) pid_t dmtcp_virtual_to_real_pid(pid_t);
+
+int semctl(int set, int number, int command, ...) {
+    va_list rest;
+    va_start(rest, command);
+    int result = NEXT(semctl)(set, number, command, va_arg(rest, void *));
+    va_end(rest);
+    bool is_count = command == GETVAL || command == GETNCNT || command == GETZCNT;
+    return is_count && result > SHRT_MAX ? dmtcp_virtual_to_real_pid(result) : result;
 }
 
 /* Before a fork OpenBLAS joins its threads, while DMTCP holds a lock that they need in order to

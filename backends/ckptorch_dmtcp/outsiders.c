@@ -172,7 +172,10 @@ static void hide_if_mishandled(int number, int hidden_before) {
     } else if (strcmp(target, "anon_inode:inotify") == 0) {
         int unread = 0;
         KERNEL(ioctl, number, FIONREAD, &unread);
-        each.has_unread_events = unread;
+        char note[PATH_MAX];
+        sprintf(note, "%simage/unread-events", scratch());
+        if ((each.has_unread_events = unread))
+            KERNEL(mkdirat, AT_FDCWD, note, 0700);
     } else {
         return;
     }

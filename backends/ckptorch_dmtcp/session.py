@@ -33,6 +33,9 @@ _STREAM = Path(__file__).with_name("libstream.so")
 _SETTLE_TIMEOUT_S = 10.0
 _COUNT_EVERY_S = 1.0
 _CLEAN_MARKS_EVERY_S = 1.0
+_TRIES_WITH_UNREAD_EVENTS = 2
+_QUICK_S = 1.5
+"""A checkpoint that takes less is cheap to repeat."""
 _KILLED = "one of the job's processes was killed during a checkpoint"
 _SETTINGS = {
     "DMTCP_GZIP": "0",
@@ -60,6 +63,7 @@ class DmtcpSession:
         self._fork_lock = _ForkLock(stage)
         self._fatal_error: str | None = None
         self._processes_at_checkpoint = 0
+        self._tries_with_unread_events = 0
 
     def start(self) -> None:
         stage = self._stage
@@ -95,6 +99,7 @@ class DmtcpSession:
             saved = self._store_images(image, end)
             if missed := len(self._stage.container.processes()) - saved:
                 raise EngineError(f"dmtcp left out {missed} of the job's processes")
+            self._prefer_no_unread_events(is_quick=time.monotonic() - (end - timeout) < _QUICK_S)
             image.add_directory(self._stage.image)
         except BaseException:
             self.thaw()
@@ -191,6 +196,14 @@ class DmtcpSession:
             raise
         drain.finish()
         return len(seen)
+
+    def _prefer_no_unread_events(self, *, is_quick: bool) -> None:
+        """They cannot be saved, but a program that attends to them reads them in a moment."""
+        if not (self._stage.image / "unread-events").exists():  # See outsiders.c.
+            self._tries_with_unread_events = 0
+        elif is_quick and self._tries_with_unread_events < _TRIES_WITH_UNREAD_EVENTS:
+            self._tries_with_unread_events += 1
+            raise EngineError("the job has yet to read its inotify events")
 
     def _list_outside_sockets(self) -> None:
         """Answer outsiders.c, which asks once all the job's processes have stopped."""

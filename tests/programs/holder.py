@@ -175,11 +175,16 @@ def system_v():
 def semaphore_and_segment():
     libc.shmat.restype = ctypes.POINTER(ctypes.c_int)
     semaphore, segment = libc.semget(0, 1, 0o600), libc.shmget(0, 4096, 0o600)
-    shared, getval, ipc_rmid = libc.shmat(segment, None, 0), 12, 0
+    shared, getval, setval, ipc_rmid = libc.shmat(segment, None, 0), 12, 16, 0
     for step in range(6):
         libc.semop(semaphore, struct.pack("Hhh", 0, 1, 0), 1)
         shared[0] += 2
-        found = libc.semctl(semaphore, 0, getval), shared[0]
+        value, misread = libc.semctl(semaphore, 0, getval), []
+        for each in range(99):  # After a restore, some of these are the job's pids too.
+            libc.semctl(semaphore, 0, setval, each)
+            misread += [each] * (libc.semctl(semaphore, 0, getval) != each)
+        libc.semctl(semaphore, 0, setval, value)
+        found = value, shared[0], misread
         if step == 5:
             libc.semctl(semaphore, 0, ipc_rmid)
             libc.shmctl(segment, ipc_rmid, None)

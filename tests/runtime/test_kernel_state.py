@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -64,3 +65,14 @@ def test_cpus_are_mapped_by_their_place_in_the_allocation():
     assert map_cpus([5, 7], [4, 5, 6, 7], [10, 11, 12, 13]) == {11, 13}
     assert map_cpus([6], [4, 5, 6, 7], [0, 1]) == {0}
     assert map_cpus([0, 1, 2], [0, 1], [8, 9, 10]) == set()
+
+
+@slow
+@needs_criu
+def test_a_job_with_a_terminal_of_its_own_passes_its_rehearsal(user):
+    code = "import os, time; os.openpty(); print('ready', flush=True); time.sleep(600)"
+    user.submit([sys.executable, "-Sc", code], engine="criu", checkpoint={"rehearse": "always"})
+    user.wait_for_output("ready")
+    user("checkpoint", "job")
+    user.until(lambda: user.events("proven") or user.events("setback"), "a rehearsal")
+    assert user.events("proven"), user.log()
