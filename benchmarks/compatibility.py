@@ -6,10 +6,13 @@ It prints the table of docs/getting-started/compatibility.md.
 import json
 import os
 import shutil
+import socketserver
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from rig import ENGINES, PROGRAMS, User
@@ -24,6 +27,48 @@ _GO = (
     'package main\nimport ("fmt"; "time")\n'
     "func main() { for n := 0; n < 40; n++ { time.Sleep(1e8); fmt.Println(n) } }"
 )
+_MPI = (
+    "#include <mpi.h>\n#include <stdio.h>\n#include <unistd.h>\n"
+    "int main() { int rank, sum; MPI_Init(0, 0); MPI_Comm_rank(MPI_COMM_WORLD, &rank);\n"
+    "for (int n = 0; n < 40; n++) { usleep(100000);\n"
+    "MPI_Allreduce(&n, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);\n"
+    'if (!rank) dprintf(1, "%d\\n", sum); } return MPI_Finalize(); }'
+)
+_JAVA = (
+    "class Count { public static void main(String[] words) throws Exception {\n"
+    "for (int n = 0; n < 40; n++) { Thread.sleep(100); System.out.println(n); } } }"
+)
+_NODE = (
+    "(async () => { for (let n = 0; n < 40; n++) {"
+    "await require('timers/promises').setTimeout(100);"
+    "await require('fs/promises').appendFile('log', n + '\\n'); console.log(n) } })()"
+)
+_LAMMPS = (
+    "lattice fcc 0.8442\nregion box block 0 8 0 8 0 8\ncreate_box 1 box\ncreate_atoms 1 box\n"
+    "mass 1 1\nvelocity all create 3 1\npair_style lj/cut 2.5\npair_coeff 1 1 1 1\n"
+    "fix 1 all nve\ndump 1 all atom 500 atoms.txt\nrun 4000\n"
+)
+_CLIENT = """import socket
+link = None
+def ask():
+    global link
+    while True:
+        try:
+            if not link:
+                link = socket.socket(socket.{})
+                link.connect({!r})
+            link.sendall(b"hello\\n")
+            return link.recv(6)
+        except ConnectionError:
+            link = None"""
+_LIBC = "import ctypes; libc = ctypes.CDLL(None)\n"
+
+
+class Echo(socketserver.StreamRequestHandler):
+    def handle(self) -> None:
+        with suppress(ConnectionError):
+            for line in self.rfile:
+                self.wfile.write(line)
 
 
 def python(setup: str, step: str) -> list[str]:
@@ -41,6 +86,26 @@ def compiled(user: User, name: str, source: str, *build: str) -> list[str] | Non
     (user.dir / name).write_text(source)
     subprocess.run([*build, "-o", "program", name], cwd=user.dir, check=True)
     return ["./program"]
+
+
+def client_of(server: socketserver.ThreadingTCPServer) -> list[str]:
+    server.daemon_threads = True
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return python(_CLIENT.format(server.address_family.name, server.server_address), "ask()")
+
+
+def installed(*command: str) -> list[str] | None:
+    return list(command) if shutil.which(command[0]) else None
+
+
+def written(user: User, name: str, text: str) -> str:
+    (user.dir / name).write_text(text)
+    return name
+
+
+def mpi(user: User, kind: str, *options: str) -> list[str] | None:
+    ranks = compiled(user, "a.c", _MPI, f"mpicc.{kind}")
+    return ranks and [f"mpiexec.{kind}", *options, "-n", "2", *ranks]
 
 
 def cmdstan(_: User) -> str:
@@ -69,6 +134,37 @@ KINDS = {
         "a, b = s.create_connection(server.getsockname()), server.accept()[0]",
         "a.send(b'x'), b.recv(1)",
     ),
+    "a TCP connection to a server": lambda _: client_of(
+        socketserver.ThreadingTCPServer(("127.0.0.1", 0), Echo)
+    ),
+    "a Unix socket to a daemon": lambda user: client_of(
+        socketserver.ThreadingUnixStreamServer(str(user.dir.parent / "daemon.sock"), Echo)
+    ),
+    "inotify": lambda _: python(
+        f"{_LIBC}watcher = libc.inotify_init(); libc.inotify_add_watch(watcher, b'.', 0x100)",
+        "os.mkdir(str(step)), len(os.read(watcher, 99))",
+    ),
+    "a System V semaphore": lambda _: python(
+        f"{_LIBC}counter = libc.semget(0, 1, 0o600)",
+        "libc.semctl(counter, 0, 12), libc.semctl(counter, 0, 16, step)",
+    ),
+    "waits in epoll_wait and sleep": lambda _: python(
+        f"{_LIBC}waiter = libc.epoll_create1(0)",
+        "libc.epoll_wait(waiter, bytes(16), 1, 50), libc.usleep(50000)",
+    ),
+    "reads its CPU time": lambda _: python(
+        "sum(range(10**7)); first = time.process_time()", "time.process_time() >= first"
+    ),
+    "pins itself to a CPU": lambda _: python(
+        "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", "os.sched_getaffinity(0)"
+    ),
+    "MPICH, two ranks": lambda user: mpi(user, "mpich"),
+    "Open MPI, two ranks": lambda user: mpi(user, "openmpi", "--oversubscribe"),
+    "LAMMPS": lambda user: installed(
+        "lmp", "-in", written(user, "melt", _LAMMPS), "-log", "none", "-screen", "none"
+    ),
+    "Java": lambda user: installed("java", written(user, "Count.java", _JAVA)),
+    "Node.js": lambda _: installed("node", "-e", _NODE),
     "R": lambda _: ["Rscript", EXAMPLES / "r/bootstrap.R", 10000],
     "CmdStan": cmdstan,
     "XGBoost with threads": lambda _: [sys.executable, EXAMPLES / "xgboost/boost.py", 600],
@@ -88,7 +184,9 @@ def check(kind: str) -> list[str]:
             return ["not tried"] * len(ENGINES)
         (user.dir / "params.json").write_text("{}")
         file = user.write_job(command, env={"CKPTORCH_PARAMS": "params.json"})
-        done = user("check", file, "--cycles=5", "--time=2m", "--json", status=None)
+        # MPI's launchers listen on every address.
+        network = [] if kind == "a TCP connection to a server" else ["--no-network"]
+        done = user("check", file, "--cycles=5", "--time=2m", "--json", *network, status=None)
     if not done.stdout:
         return [done.stderr.splitlines()[-1]] * len(ENGINES)
     found = {each["engine"]: each for each in json.loads(done.stdout)["engines"]}
