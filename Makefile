@@ -23,7 +23,7 @@ wheel: ## build a wheel that needs no compiler, in dist/
 	$(RUN) scripts/wheel "$(CURDIR)/dist"
 
 test: setup ## the quick tests
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not heavy" $(ARGS)
 
 test-slow: setup ## the tests that wait for schedulers, or cycle for long
 	$(PYTEST) -m "slow and not heavy" $(ARGS)

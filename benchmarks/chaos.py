@@ -132,9 +132,9 @@ def _can_mount() -> bool:
 
 def summarise(cases: list[Case], engines: list[str], seconds: float) -> None:
     counts = Counter((kind, case.engine) for case in cases for kind in case.injected)
-    print(f"\n{'fault':44}", *(f"{engine:>6}" for engine in engines))
+    print(f"\n{'fault':51}", *(f"{engine:>6}" for engine in engines))
     for kind in FAULTS:
-        print(f"{kind:44}", *(f"{counts[kind, engine]:6}" for engine in engines))
+        print(f"{kind:51}", *(f"{counts[kind, engine]:6}" for engine in engines))
     wrong = sum(isinstance(case.failure, WrongOutput) for case in cases)
     harmful = sum(isinstance(case.failure, LostWrite) for case in cases)
     lost = sum(case.failure is not None for case in cases) - wrong - harmful

@@ -52,7 +52,7 @@ class Fence:
         """Processes that are stopped already stay so afterwards: an engine may rely on that."""
         for process in self._job.all():
             with suppress(psutil.Error):
-                if process not in self._held and process.status() != psutil.STATUS_STOPPED:
+                if process.status() != psutil.STATUS_STOPPED:  # Perhaps continued by a scheduler.
                     self.times_held += not self._held
-                    self._held.append(process)
+                    self._held += {process}.difference(self._held)
                     process.suspend()

@@ -10,7 +10,6 @@ import pytest
 
 from ckptorch.errors import ConflictError
 from ckptorch.files.plan import Target
-from support.folder import Folder
 
 SHARED = ("a", "b", "d/c")
 PRIVATE = ("p", "q", "e/r")  # Nobody else touches these.
@@ -106,7 +105,8 @@ def test_no_byte_of_somebody_elses_is_lost(folder, seed):
     interleave(folder, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
-def test_many_more_seeds(tmp_path):
-    for seed in range(15, 300):
-        interleave(Folder(tmp_path / str(seed)), seed)
+@pytest.mark.parametrize("seed", range(15, 300))
+def test_many_more_seeds(folder, seed):
+    interleave(folder, seed)

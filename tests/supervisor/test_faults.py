@@ -48,7 +48,8 @@ def test_damaged_checkpoint_is_marked_bad_and_the_one_before_is_used(user, count
 def test_saved_work_is_never_silently_started_again(user, counter):
     counter.submit()
     user("pause", "job")
-    flip_bits(pack_of(user.checkpoints()[0]))
+    # All of it, since a first pack also holds libraries, which a restore need not read.
+    os.truncate(pack_of(user.checkpoints()[0]), 999)
     user("resume", "job", "--wait", status=70)
     assert "No checkpoint can be restored" in user.status()["reason"]
     assert len(user.events("started")) == 1

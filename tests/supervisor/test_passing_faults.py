@@ -142,7 +142,7 @@ def test_checkpoint_that_verifies_again_is_used_again(user, counter):
     user("pause", "job")
     (pack,) = user.job_dir().glob("checkpoints/*.pack")
     good = pack.read_bytes()
-    pack.write_bytes(bytes(4096) + good[4096:])
+    pack.write_bytes(bytes(len(good)))
     user("resume", "job", "--wait", status=70)
     assert states(user) == ["bad"]
     pack.write_bytes(good)
@@ -200,7 +200,8 @@ def test_exit_0_of_a_term_handler_is_no_success(user, engine):
 def is_held(user):
     """Whether the counter's shell is stopped. It has no other process that could print."""
     with suppress(psutil.Error):
-        shells = [p for p in user.processes() if "gate" in " ".join(p.cmdline())]
+        shells = [p for p in user.processes() if p.status() != psutil.STATUS_ZOMBIE]
+        shells = [p for p in shells if "gate" in " ".join(p.cmdline())]
         return shells and all(p.status() == psutil.STATUS_STOPPED for p in shells)
     return False
 
