@@ -156,14 +156,15 @@ def test_a_node_that_cannot_restore_is_left_and_excluded(make_slurm_cluster, mak
     def set_state(node, state):
         cluster.run("scontrol", "update", f"NodeName={node}", f"State={state}", "Reason=test")
 
-    # The nodes have different builds of the job's program.
+    # The nodes have different builds of the job's program, and the checkpoint keeps no copy of it.
     for node in ("n1", "n2"):
         shutil.copy("/bin/sh", user.dir / node)
         with (user.dir / node).open("a") as file:
             file.write(node)
     loop = f"echo begun; until [ $(cat gate) = {STEPS} ]; do sleep 0.2; done; echo done"
     set_state("n1", "DRAIN")
-    user.begin(command=["./sh", "-c", loop], setup="cp -p $SLURMD_NODENAME sh")
+    setup, no_copy = "cp -p $SLURMD_NODENAME sh", {"ignore": ["*/sh"]}
+    user.begin(command=["./sh", "-c", loop], setup=setup, checkpoint=no_copy)
     set_state("n2", "DRAIN")
     set_state("n1", "RESUME")
     warn(user)
