@@ -70,9 +70,10 @@ def test_a_host_that_cannot_restore_is_left_and_excluded(gridengine_user):
         with (user.dir / node).open("a") as file:
             file.write(node)
     loop = f"echo begun; until [ $(cat gate) = {STEPS} ]; do sleep 0.2; done; echo done"
+    setup, no_copy = "cp -p $(hostname) sh", {"ignore": ["*/sh"]}  # A copy would serve on any host.
     try:
         run("qmod", "-d", "*@n1")
-        user.begin(command=["./sh", "-c", loop], setup="cp -p $(hostname) sh", walltime="5m")
+        user.begin(command=["./sh", "-c", loop], setup=setup, walltime="5m", checkpoint=no_copy)
         user("checkpoint", "job")
         run("qmod", "-d", "*@n2")
         run("qmod", "-e", "*@n1")
