@@ -4,7 +4,7 @@ import pytest
 
 _SUPPORT = """
     needs clusters cmdstan jobs counter release installed_wheel slurm_jobs gridengine_jobs
-    stand_in_gpus
+    stand_in_gpus slurm_network
 """
 pytest_plugins = [f"support.{name}" for name in _SUPPORT.split()]
 collect_ignore = ["cluster", "gpu"]  # Unless they are named, as by `make test-cluster`.

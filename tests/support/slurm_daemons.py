@@ -10,7 +10,7 @@ NODES = ("n1", "n2")
 
 _CONFIG = """\
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost={host}({address})
 SlurmctldPort={port}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
@@ -84,7 +84,12 @@ class SlurmCluster(Cluster):
 
     def _start(self):
         prefix = () if _host_is_loopback() else _AS_LOCALHOST
-        self._configure(host="localhost" if prefix else socket.gethostname().split(".")[0])
+        host = "localhost" if prefix else socket.gethostname().split(".")[0]
+        nodes = [
+            f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={self._reserve_port()}"
+            for node in NODES
+        ]
+        self._configure(host, "127.0.0.1", self._reserve_port(), nodes)
         self._start_munge()
         self._add_daemon("slurmctld", "slurmctld", "-D", "-i", prefix=prefix)
         for node in NODES:
@@ -96,17 +101,14 @@ class SlurmCluster(Cluster):
         )
         self._cleanup.callback(self._cancel_jobs)
 
-    def _configure(self, host):
-        nodes = "\n".join(
-            f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={self._reserve_port()}"
-            for node in NODES
-        )
+    def _configure(self, host, address, port, nodes):
         config = _CONFIG.format(
             host=host,
-            port=self._reserve_port(),
+            address=address,
+            port=port,
             user=getpass.getuser(),
             dir=self.dir,
-            nodes=nodes,
+            nodes="\n".join(nodes),
             cpus=self._cpus,
             grace_s=self._grace_s,
         )
@@ -119,15 +121,14 @@ class SlurmCluster(Cluster):
         (self.dir / "state").mkdir()
         self.env["SLURM_CONF"] = str(self.dir / "slurm.conf")
 
-    def _start_munge(self):
+    def _start_munge(self, prefix=()):
         key = self.dir / "munge.key"
         key.touch(0o600)
         key.write_bytes(os.urandom(128))
         files = (f"--{kind}-file={self.dir}/munge.{kind}" for kind in ("key", "pid", "seed"))
         address = self.dir / "munge.socket"
-        self._add_daemon(
-            "munged", "munged", "-F", "--force", "--origin=127.0.0.1", f"--socket={address}", *files
-        )
+        options = ("-F", "--force", "--origin=127.0.0.1", f"--socket={address}", *files)
+        self._add_daemon("munged", "munged", *options, prefix=prefix)
         self.wait_until(lambda: self._poll("munge", "-n", "-S", address), "munge answered")
 
     def _cancel_jobs(self):

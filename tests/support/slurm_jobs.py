@@ -59,7 +59,7 @@ class SlurmUser(User):
 
     def sbatch(self, text, *options, arguments=()):
         (self.dir / "own.sh").write_text(text)
-        argv = ["sbatch", "--parsable", *options, "own.sh", *arguments]
+        argv = [*self.prefix, "sbatch", "--parsable", *options, "own.sh", *arguments]
         return subprocess.check_output(argv, cwd=self.dir, env=self.env, text=True).strip()
 
     def wrap(self, tool, lines):
