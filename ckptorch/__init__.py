@@ -18,6 +18,7 @@ from ckptorch.errors import (
 __all__ = [
     "submit", "submit_array", "statuses", "Job", "Executor", "Future",
     "Status", "CheckpointInfo", "TrialStatus", "WorkerStatus",
+    "NodeStatus", "CutStatus", "RecoveryStatus",
     "CkptorchError", "DamagedError", "EngineError", "FormatError", "InputError", "SchedulerError",
 ]  # fmt: skip
 
@@ -26,7 +27,8 @@ _LAZY = {
     "api.job": ("Job",),
     "api.many": ("statuses",),
     "api.submit": ("submit", "submit_array"),
-    "control.status": ("CheckpointInfo", "Status", "TrialStatus", "WorkerStatus"),
+    "control.status": ("CheckpointInfo", "Status", "TrialStatus"),
+    "control.worker_status": ("CutStatus", "NodeStatus", "RecoveryStatus", "WorkerStatus"),
     "executor.future": ("Future",),
     "executor.pool": ("Executor",),
 }
@@ -35,7 +37,8 @@ if TYPE_CHECKING:
     from ckptorch.api.job import Job
     from ckptorch.api.many import statuses
     from ckptorch.api.submit import submit, submit_array
-    from ckptorch.control.status import CheckpointInfo, Status, TrialStatus, WorkerStatus
+    from ckptorch.control.status import CheckpointInfo, Status, TrialStatus
+    from ckptorch.control.worker_status import CutStatus, NodeStatus, RecoveryStatus, WorkerStatus
     from ckptorch.executor.future import Future
     from ckptorch.executor.pool import Executor
 else:

@@ -77,7 +77,8 @@ def exclusion(hosts: Iterable[str]) -> list[str]:
 def _options(submission: Submission, name: str, output: str | None) -> list[str]:
     spec, (most, least) = submission.spec, time_limits(submission)
     slurm = SlurmOptions.of(spec)
-    each_node, nodes = spec.node_resources, spec.workers.nodes if spec.workers else 1
+    workers, each_node = spec.workers, spec.node_resources
+    nodes = workers.nodes + workers.spare if workers else 1
     memory = each_node.memory_bytes
     values: dict[str, object] = {
         "job-name": name,
@@ -103,6 +104,7 @@ def _options(submission: Submission, name: str, output: str | None) -> list[str]
     return [
         *(f"--{key}={value}" for key, value in values.items() if value),
         "--requeue",
+        *["--no-kill"] * submission.outlasts_nodes,
         *more,
         *exclusion(submission.avoid_hosts),
     ]

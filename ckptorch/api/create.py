@@ -5,12 +5,13 @@ import os
 from pathlib import Path
 
 from ckptorch.control.queueing import choose_scheduler
-from ckptorch.errors import InputError
+from ckptorch.errors import InputError, UnfitNodeError
 from ckptorch.record import index
 from ckptorch.record.index import as_argument, tasks_at
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.state import State
-from ckptorch.runtime import environment, program, selection
+from ckptorch.record.worker_layout import has_parts
+from ckptorch.runtime import environment, private_network, program, selection
 from ckptorch.runtime.environment import scratch_root
 from ckptorch.sdk import registry
 from ckptorch.spec.model import JobSpec
@@ -68,8 +69,10 @@ def _check_that_it_can_run(spec: JobSpec, check_engine: bool, runs_here: bool) -
             registry.scheduler(choose_scheduler(spec)), "runs_here", False
         )
         try:
+            if has_parts(spec):  # First, since no other engine would help.
+                private_network.check_is_allowed()
             selection.choose(spec, env, on_node=on_node)
-        except selection.NoEngineError as error:
+        except UnfitNodeError as error:
             raise InputError(str(error)) from error
 
 
@@ -101,7 +104,7 @@ def _check_is_same_job(job: JobDirectory, spec: JobSpec) -> bool:
     changes = {
         "command": old.command != spec.command and not spec.sweep,
         "sweep": _sweep_design(old) != _sweep_design(spec),
-        "workers": old.workers != spec.workers,
+        "workers": _worker_design(old) != _worker_design(spec),
         "workdir": os.path.isdir(old.workdir) and not os.path.samefile(old.workdir, spec.workdir),
     }
     if state.has_saved_work:
@@ -119,6 +122,12 @@ def _check_is_same_job(job: JobDirectory, spec: JobSpec) -> bool:
             f"{go_on}Give this one another name, or remove that one: ckptorch rm {name}"
         )
     return not state.has_saved_work and state.exit_code is None
+
+
+def _worker_design(spec: JobSpec) -> object:
+    """Who the workers are, and which of them share a node. How many nodes they get may change."""
+    workers = spec.workers
+    return workers and (workers.count, workers.recovery, workers.leader, workers.parts)
 
 
 def _sweep_design(spec: JobSpec) -> object:

@@ -14,12 +14,13 @@ from ckptorch.control import queueing
 from ckptorch.control.queueing import TASK_VARIABLE, task_spec
 from ckptorch.control.status import Status
 from ckptorch.errors import InputError
+from ckptorch.group.collective import Collective
 from ckptorch.group.independent import Independent
 from ckptorch.group.lockstep import Lockstep
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal, log
 from ckptorch.record.lease import STALE_S
-from ckptorch.record.worker_layout import has_own_members
+from ckptorch.record.worker_layout import has_own_members, has_parts
 from ckptorch.sdk import registry
 from ckptorch.sdk.scheduler import Allocation, Placement, shown_id
 from ckptorch.spec.model import JobSpec
@@ -63,6 +64,8 @@ def run_job(spec: JobSpec, base: Path, on_admission: Callable[[JobDirectory], No
 def workload_for(spec: JobSpec) -> type[Workload]:
     if spec.sweep:
         return Controller
+    if has_parts(spec):
+        return Collective
     if spec.workers and has_own_members(spec):
         return Lockstep if spec.workers.recovery == "group" else Independent
     return SingleJob

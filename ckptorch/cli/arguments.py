@@ -223,7 +223,7 @@ class JobSource:
         # No job-file key sets these, and printing them would make them a public interface.
         del shown["sweep"], shown["clonable"]
         if spec.workers:
-            del shown["workers"]["member"]
+            del shown["workers"]["member"], shown["workers"]["first_nodes"]
         if spec.array:
             del shown["array"]["whole"]
         show_json(shown)

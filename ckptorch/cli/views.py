@@ -88,7 +88,25 @@ def _block(title: Styled, facts: Sequence[Row], status: Status) -> Styled:
             (each.id, each.state, each.step, f"{each.value:.6g}", *each.params.values())
             for each in best_first[:_MAX_TRIALS_SHOWN]
         ]
-    return join(block, "\n\n", columns(rows)) if rows else block
+    return join(block, *map(columns, filter(None, (rows, *_node_tables(status)))), by="\n\n")
+
+
+def _node_tables(status: Status) -> Iterator[list[Sequence[object]]]:
+    if status.nodes:
+        nodes = [(n.host, n.role, " ".join(map(str, n.ranks))) for n in status.nodes]
+        yield [("NODE", "ROLE", "RANKS"), *nodes]
+    if status.cuts:
+        cuts = [
+            (c.number, format_size(c.logical_bytes), format_duration(c.pause_s), " ".join(c.hosts))
+            for c in status.cuts
+        ]
+        yield [("CUT", "SIZE", "PAUSE", "NODES"), *cuts]
+    if status.recoveries:
+        recoveries = [
+            (number, each.cut or "start", format_duration(each.seconds), each.cause)
+            for number, each in enumerate(status.recoveries, 1)
+        ]
+        yield [("RECOVERY", "TO CUT", "TOOK", "CAUSE"), *recoveries]
 
 
 def _table_row(status: Status, label: str) -> list[object]:

@@ -12,6 +12,16 @@ from msgspec import Struct
 
 from ckptorch.base.processes import last_lines
 from ckptorch.base.units import MIB
+from ckptorch.control.worker_status import (
+    CutStatus,
+    NodeStatus,
+    RecoveryStatus,
+    WorkerStatus,
+    cut_statuses,
+    node_statuses,
+    recovery_statuses,
+    worker_statuses,
+)
 from ckptorch.errors import EXIT_FAILURE, EXIT_UNFINISHED, CkptorchError, DamagedError, InputError
 from ckptorch.record import events as e
 from ckptorch.record import worker_layout
@@ -25,21 +35,12 @@ from ckptorch.record.state import State
 from ckptorch.sdk import registry
 from ckptorch.sdk.batch import Queues, Reply
 from ckptorch.sdk.scheduler import Held, MemoryReporter, shown_id
-from ckptorch.spec.model import Workers
 from ckptorch.supervisor.completion import is_to_delete
 from ckptorch.supervisor.retry import fallback_point
 
 ACTIVE = ("queued", "running")
 _KILLED_FOR_MEMORY = "It ran out of memory, and the scheduler killed it."
 _USUAL_MEMORY_BYTES = 2 << 30
-
-
-class WorkerStatus(Struct, frozen=True, kw_only=True):
-    rank: int
-    state: Phase
-    restores: int
-    deaths: int
-    host: str | None
 
 
 class TrialStatus(Struct, frozen=True, kw_only=True):
@@ -101,6 +102,10 @@ class Status(Struct, frozen=True, kw_only=True):
     best: TrialStatus | None = None
     conflicts: tuple[str, ...] = ()
     """Of a paused job: the files that it needs as it left them, and somebody else has changed."""
+    nodes: tuple[NodeStatus, ...] | None = None
+    """This and the next two are for a group that is saved as process images on several nodes."""
+    cuts: tuple[CutStatus, ...] | None = None
+    recoveries: tuple[RecoveryStatus, ...] | None = None
 
     @property
     def exit_status(self) -> int:
@@ -274,6 +279,7 @@ def _status(
             progress = min(pulse.done_bytes / pulse.total_bytes, 1.0)
     spec = job.spec
     workers = spec.workers if spec.workers and not spec.workers.member else None
+    has_parts = worker_layout.has_parts(spec)
     return Status(
         name=job.name,
         state=phase,
@@ -306,30 +312,10 @@ def _status(
         dir=str(job.path),
         conflicts=state.conflicts,
         workers=worker_statuses(job, workers, state, phase) if workers else None,
+        nodes=node_statuses(workers, state) if workers and has_parts else None,
+        cuts=cut_statuses(state) if has_parts else None,
+        recoveries=recovery_statuses(state) if has_parts else None,
     )
-
-
-def worker_statuses(
-    job: JobDirectory, workers: Workers, whole: State, phase: Phase
-) -> tuple[WorkerStatus, ...]:
-    found = []
-    for rank in worker_layout.ranks(workers):
-        path = worker_layout.member_directory(job.path, rank)
-        own = Journal.at_a_glance(path).state if JobDirectory.exists_at(path) else whole
-        # A worker that was stopped for the sake of another has not failed itself.
-        state: Phase = "paused" if phase == "failed" and own is not whole else phase
-        if own.exit_code == 0 or (own.phase, phase) == ("failed", "failed"):
-            state = own.phase
-        found.append(
-            WorkerStatus(
-                rank=int(rank),
-                state=state,
-                restores=own.restores,
-                deaths=whole.deaths.get(rank, 0),
-                host=own.host,
-            )
-        )
-    return tuple(found)
 
 
 def open_job(path: Path) -> JobDirectory:

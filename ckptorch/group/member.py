@@ -46,10 +46,14 @@ _LONGEST_NAP_S = 5.0
 
 class Member:
     def __init__(
-        self, whole: JobDirectory, name: str, node: str, step: Sequence[str], master: str
+        self,
+        whole: JobDirectory,
+        name: str,
+        spec: JobSpec,
+        node: str = "",
+        step: Sequence[str] = (),
     ) -> None:
         """`step` is what starts a program on `node`."""
-        spec = _own_spec(whole, name, master)
         path = worker_layout.member_directory(whole.path, name)
         if JobDirectory.exists_at(path):
             self.job = JobDirectory(path)
@@ -70,6 +74,10 @@ class Member:
         self._process: subprocess.Popen[bytes] | None = None
         self._told: set[Command] = set()
         self._quiet_since = self._read_at = 0.0
+
+    @property
+    def title(self) -> str:
+        return f"Worker {self.name}"
 
     @property
     def has_completed(self) -> bool:
@@ -105,7 +113,7 @@ class Member:
         """What has happened since the last look."""
         if not self.is_running:
             return []
-        is_running = self._process is not None and self._process.poll() is None
+        is_running = self._is_busy()
         # The longer it has had nothing to say, the less often the file server is asked.
         now = time.monotonic()
         if is_running and now - self._read_at < min((now - self._quiet_since) / 20, _LONGEST_NAP_S):
@@ -140,22 +148,24 @@ class Member:
             self._process.stdin.close()
             self._process.wait()
 
+    def attribute(self, setback: e.Setback) -> e.Setback:
+        """One of its own setbacks, as the whole job records it."""
+        return replace(setback, number=None, worker=self.name, host=self.node)
 
-def _own_spec(whole: JobDirectory, name: str, master: str) -> JobSpec:
+    def _is_busy(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+
+def own_spec(whole: JobDirectory, name: str) -> JobSpec:
+    """Without what is the whole job's concern."""
     spec = whole.spec
     assert spec.workers
     policy = replace(spec.checkpoint, dir=spec.checkpoint.dir and str(whole.checkpoints))
     if spec.workers.recovery == "group":
         # A rank also keeps its parts of cuts that others failed to complete.
         policy = replace(policy, every_s="never", keep=policy.keep + spec.limits.retries + 1)
-    told = worker_layout.variables(whole, spec.workers, name, master)
-    told["CKPTORCH_MASTER_FILE"] = str(whole.path / worker_layout.MASTER_FILE)
-    leader = spec.workers.leader if name == worker_layout.LEADER else None
     return replace(
         spec,
-        command=leader or spec.command,
-        env=spec.env | told,
-        signal=replace(spec.signal, resume=None) if leader else spec.signal,
         checkpoint=policy,
         limits=Limits(_NO_LIMIT, spec.limits.retries),
         hooks=Hooks(),
@@ -164,8 +174,32 @@ def _own_spec(whole: JobDirectory, name: str, master: str) -> JobSpec:
     )
 
 
+def worker_spec(whole: JobDirectory, name: str, master: str) -> JobSpec:
+    spec = own_spec(whole, name)
+    assert spec.workers
+    told = worker_layout.variables(whole, spec.workers, name, master)
+    told["CKPTORCH_MASTER_FILE"] = str(whole.path / worker_layout.MASTER_FILE)
+    leader = spec.workers.leader if name == worker_layout.LEADER else None
+    return replace(
+        spec,
+        command=leader or spec.command,
+        env=spec.env | told,
+        signal=replace(spec.signal, resume=None) if leader else spec.signal,
+    )
+
+
+def begin_launch(job: JobDirectory, journal: Journal, ticket: str, checkpoint: int | None) -> None:
+    """Without a `checkpoint`, the member goes on from its own last one. 0 is the beginning."""
+    job.requests.withdraw(*job.requests.pending())
+    if journal.state.ticket != ticket:
+        journal.record(e.Submitted(None, ticket))
+    journal.record(e.Advanced())  # The whole job judges progress, as it knows of evictions.
+    if checkpoint is not None:
+        journal.record(e.Rewound(checkpoint))
+
+
 @dataclass(frozen=True)
-class _Step:
+class Step:
     """A share of the job's allocation. The deadline and the requeue are the job's own concern."""
 
     node: str
@@ -199,13 +233,8 @@ def main() -> None:
     job = JobDirectory(Path(directory))
 
     def admit(journal: Journal) -> bool:
-        job.requests.withdraw(*job.requests.pending())
-        if journal.state.ticket != ticket:
-            journal.record(e.Submitted(None, ticket))
-        journal.record(e.Advanced())  # The whole job judges progress, as it knows of evictions.
-        if checkpoint:
-            journal.record(e.Rewound(int(checkpoint[0])))
+        begin_launch(job, journal, ticket, int(checkpoint[0]) if checkpoint else None)
         threading.Thread(target=_read_commands, args=(job,), daemon=True).start()
         return True
 
-    supervise(job, None, _Step(node), admit, lease_wait_s=1.5 * STALE_S)
+    supervise(job, None, Step(node), admit, lease_wait_s=1.5 * STALE_S)

@@ -1,4 +1,4 @@
-"""What both kinds of recovery share: launching workers that are jobs of their own, and following
+"""What all kinds of recovery share: launching members that are jobs of their own, and following
 their journals. The whole job's checkpoints only name those of its members."""
 
 import socket
@@ -6,11 +6,9 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from msgspec.structs import replace
-
 from ckptorch.base.durable import write_atomically
 from ckptorch.errors import InputError
-from ckptorch.group.member import Command, Member
+from ckptorch.group.member import Command, Member, worker_spec
 from ckptorch.record import events as e
 from ckptorch.record import worker_layout
 from ckptorch.record.jobdir import JobDirectory
@@ -28,9 +26,10 @@ class Workers(Workload):
     stop_delay_s = 1.0  # For commands to arrive, and for the members' supervisors to exit.
     restart_s = 0.0
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, members: Sequence[Member] = ()) -> None:
+        """By default, each worker is a member."""
         super().__init__(context)
-        self.members = _place_members(self.job, context.allocation)
+        self.members = members or _place_members(self.job, context.allocation)
         self.ranks = [member for member in self.members if member.name != worker_layout.LEADER]
         self.unfit: e.Setback | None = None
         """Set once a member has found that its node cannot run it."""
@@ -50,9 +49,12 @@ class Workers(Workload):
             if member.name == worker_layout.LEADER:
                 self._wait_until_up([member])
         self._wait_until_up(list(checkpoints))
-        if up := next((member.state for member in checkpoints if member.is_up), None):
-            started = e.Started(up.engine or "", up.engine_why or "")
-            self.journal.record(e.Restored(origin, time.monotonic() - began) if origin else started)
+        if up := next((member for member in checkpoints if member.is_up), None):
+            self.record_launch(up, origin, began)
+
+    def record_launch(self, up: Member, origin: int | None, began: float) -> None:
+        started = e.Started(up.state.engine or "", up.state.engine_why or "")
+        self.journal.record(e.Restored(origin, time.monotonic() - began) if origin else started)
 
     def measure(self) -> SaveCost:
         pulses = [pulse for m in self.members if m.is_running and (pulse := read_pulse(m.job.path))]
@@ -75,13 +77,13 @@ class Workers(Workload):
         for member in self.members:
             for event in member.look():
                 if isinstance(event, e.Setback):
-                    own = replace(event, number=None, worker=member.name, host=member.node)
+                    own = member.attribute(event)
                     if event.kind == "unfit":
                         self.unfit = self.unfit or own
                     else:
                         self.on_setback(own)
                 elif isinstance(event, e.Notice) and event.warning:
-                    self.journal.warn(f"Worker {member.name}: {event.message}")
+                    self.journal.warn(f"{member.title}: {event.message}")
                 elif isinstance(event, e.RolledBack):
                     self.journal.record(event)
                 elif isinstance(event, e.Proven):
@@ -107,7 +109,7 @@ class Workers(Workload):
     def first_failure(self) -> e.Ended | None:
         failed = [(m, m.ended) for m in self.members if m.ended and m.ended.phase == "failed"]
         for member, ended in sorted(failed, key=lambda pair: pair[1].at):
-            reason = f"Worker {member.name}: {ended.reason}"
+            reason = f"{member.title}: {ended.reason}"
             return e.Ended("failed", reason, ended.exit_code, out_of_memory=ended.out_of_memory)
         stuck = [m.ended for m in self.members if m.ended and m.ended.conflicts]
         if paths := tuple(dict.fromkeys(path for ended in stuck for path in ended.conflicts)):
@@ -152,25 +154,33 @@ def save_error(asked: Iterable[Member]) -> str | None:
     return next(errors, None)
 
 
+def allocated_nodes(job: JobDirectory, allocation: Allocation | None) -> dict[str, list[str]]:
+    """The allocation's nodes, this one first, each with what starts a program there."""
+    assert job.spec.workers
+    if job.spec.workers.nodes > 1 and isinstance(allocation, Spread):
+        return {node: allocation.step(node) for node in allocation.nodes()}
+    return {getattr(allocation, "node", None) or socket.gethostname(): []}
+
+
+def too_few_nodes(wanted: int, granted: int) -> InputError:
+    return InputError(
+        f"workers.nodes is {wanted}, but this allocation has {granted}. "
+        "Use `ckptorch submit`, or ask for that many in your batch script."
+    )
+
+
 def _place_members(job: JobDirectory, allocation: Allocation | None) -> list[Member]:
-    workers = job.spec.workers
+    workers, nodes = job.spec.workers, list(allocated_nodes(job, allocation).items())
     assert workers
-    spread = allocation if workers.nodes > 1 and isinstance(allocation, Spread) else None
-    here = getattr(allocation, "node", None) or socket.gethostname()
-    nodes = spread.nodes() if spread else [here]
     if len(nodes) < workers.nodes:
-        raise InputError(
-            f"workers.nodes is {workers.nodes}, but this allocation has {len(nodes)}. "
-            "Use `ckptorch submit`, or ask for that many in your batch script."
-        )
-    master = socket.gethostname() if spread else "127.0.0.1"
+        raise too_few_nodes(workers.nodes, len(nodes))
+    master = socket.gethostname() if workers.nodes > 1 else "127.0.0.1"
     address = f"{master}:{worker_layout.master_port(job)}\n"
     write_atomically(job.path / worker_layout.MASTER_FILE, address.encode())
     worker_layout.link_logs(job)
-    placed = {
-        name: nodes[worker_layout.node_of(workers, name)] for name in worker_layout.members(workers)
-    }
     return [
-        Member(job, name, node, spread.step(node) if spread else (), master)
-        for name, node in placed.items()
+        Member(
+            job, name, worker_spec(job, name, master), *nodes[worker_layout.node_of(workers, name)]
+        )
+        for name in worker_layout.members(workers)
     ]

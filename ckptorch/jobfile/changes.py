@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ckptorch.jobfile import load, sweep_file
 from ckptorch.jobfile.keys import job_keys
@@ -50,14 +51,18 @@ def changed(spec: JobSpec, overrides: Overrides, *, has_saved_work: bool) -> Job
     unchanged = dict.fromkeys(present, _STORED)
     given = apply_overrides({**unchanged}, overrides, keys)
     places, wanted, defaults = {}, {}, _values(_blank_job())
+    defaults |= {"workers.nodes": 1, "workers.spare": 0} if spec.workers else {}
     for name in given | unchanged:
         if (setting := given.get(name)) is _STORED:
             continue
         value = _stored_form(name, setting, keys) if setting else defaults.get(_in_job(name))
         if value != present.get(name):
             places[name], wanted[name] = setting or Setting(None, Place("--set")), value
-            _refuse_if_fixed(name, places[name].place, has_saved_work)
+            if not _only_moves_parts(spec, name, value, places[name].place):
+                _refuse_if_fixed(name, places[name].place, has_saved_work)
     new = with_values(spec, wanted)
+    if "workers.nodes" in wanted and spec.workers and new.workers:
+        new = replace(new, workers=replace(new.workers, first_nodes=spec.workers.parts))
     settings = unchanged | {_in_job(name): _STORED for name in present}
     settings |= {_in_job(name): setting for name, setting in places.items()}
     for job in (new, new.sweep.job) if new.sweep else (new,):
@@ -97,6 +102,21 @@ def with_values(spec: JobSpec, values: Values) -> JobSpec:
         else:
             target[field] = value
     return JobSpec.from_fields(fields)
+
+
+def _only_moves_parts(spec: JobSpec, name: str, value: Any, place: Place) -> bool:
+    """The parts of a group that is saved as images can be restored on other numbers of nodes."""
+    workers = spec.workers
+    if not (workers and workers.recovery == "group" and workers.parts > 1):
+        return False
+    if not registry.images_processes(spec.engine):
+        return False
+    if name == "workers.nodes" and value > workers.parts:
+        raise place.error(
+            f"workers.nodes cannot be more than {workers.parts}, because the workers that began "
+            "on one node are saved as one. To start anew, submit under another name"
+        )
+    return name in ("workers.nodes", "workers.spare")
 
 
 def _refuse_if_fixed(name: str, place: Place, has_saved_work: bool) -> None:

@@ -146,6 +146,7 @@ CORE_KEYS = {
     ),
     "workers.leader": Key(_COMMAND, "A command that starts before the workers."),
     "workers.nodes": Key(integer(1, 4096), "How many nodes the workers are spread over."),
+    "workers.spare": Key(integer(0, 4096), "How many more nodes wait to replace a lost one."),
     "resources.cpus": Key(integer(1, 65536), "CPU cores.", ("cores", "cpus_per_task")),
     "resources.memory": Key(
         keys.SIZE, "Memory. G is 2^30; a bare number is MiB.", ("mem", "ram"), suffix="_bytes"

@@ -188,14 +188,14 @@ def _check_workers(job: JobSpec, workers: Workers, settings: Mapping[str, Settin
         raise settings["workers.nodes"].place.error(
             "workers.nodes: that is more than there are workers. Lower it, or raise workers.count"
         )
+    is_imaged_group = workers.recovery == "group" and registry.images_processes(job.engine)
+    if workers.spare and not (is_imaged_group and workers.nodes > 1):
+        raise settings["workers.spare"].place.error(
+            "workers.spare: only a job with `recovery: group`, on several nodes and under criu, "
+            "can replace a lost node. Remove this key"
+        )
     if workers.recovery == "worker":
         return
-    if workers.nodes > 1 and registry.images_processes(job.engine):
-        raise settings["workers.nodes"].place.error(
-            "a group on several nodes cannot be saved as a process image, since its connections "
-            "between nodes would not survive a restore. Set `engine: signal` and let the ranks "
-            "save themselves, or keep the group on one node"
-        )
     if job.signal.send == "none":
         raise settings["signal.send"].place.error(
             "signal.send: the ranks of a group must save together, which takes a signal. Name one"

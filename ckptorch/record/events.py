@@ -12,7 +12,7 @@ BEGAN = "allocation began on"
 """With these words, the part of each allocation begins in the job's log."""
 
 Phase = Literal["queued", "running", "paused", "completed", "failed", "cancelled", "stopped"]
-SetbackKind = Literal["save", "restore", "damage", "crash", "rehearsal", "unfit"]
+SetbackKind = Literal["save", "restore", "damage", "crash", "rehearsal", "unfit", "lost"]
 
 
 class _Event(Struct, frozen=True, kw_only=True, tag_field="event", tag=str.lower):
@@ -68,6 +68,25 @@ class Restored(_Event, frozen=True):
     seconds: float
 
 
+class Placed(_Event, frozen=True):
+    """Where the parts of a group on several nodes are about to be launched."""
+
+    hosts: dict[str, str]
+    """By part."""
+    spare: tuple[str, ...]
+
+
+class Recovered(_Event, frozen=True):
+    """A group on several nodes runs again, in the same allocation."""
+
+    cause: str
+    number: int | None
+    """None if there was no checkpoint yet."""
+    seconds: float
+    read_store: tuple[str, ...]
+    """The nodes that had no copy of their own."""
+
+
 class Planned(_Event, frozen=True):
     remaining_s: float | None
     margin_s: float | None
@@ -89,7 +108,7 @@ class Saved(_Event, frozen=True):
     new_files: tuple[str, ...] = ()
     """Relative to the checkpoint directory."""
     members: dict[str, int] = {}
-    """If workers save by themselves: the number that each has for its part of this checkpoint."""
+    """If workers or nodes are saved apart: the number that each has for its share of this."""
 
 
 class Proven(_Event, frozen=True):
@@ -189,7 +208,7 @@ class Ended(_Event, frozen=True):
 Event = (
     Submitted | Queued | Began | Started | Restoring | Restored | Planned | Saved | Proven
     | Condemned | Removed | Rewound | Setback | Advanced | Abandoned | Notice | Answered | Ended
-    | Settled | RolledBack | Changed
+    | Settled | RolledBack | Changed | Placed | Recovered
 )  # fmt: skip
 
 
@@ -225,6 +244,12 @@ def narrate(event: Event) -> str | None:
             return f"starting under {event.engine}: {event.why}"
         case Restored():
             return f"restored checkpoint {event.number} in {format_duration(event.seconds)}"
+        case Placed():
+            hosts = list(event.hosts.values())
+            sharing = ", where some workers share their cores" * (len({*hosts}) < len(hosts))
+            return f"launching on {', '.join(dict.fromkeys(hosts))}{sharing}"
+        case Recovered():
+            return f"recovered in {format_duration(event.seconds)}"
         case Saved():
             return (
                 f"saved checkpoint {event.number}: {format_size(event.logical_bytes)}, "
@@ -245,10 +270,13 @@ def narrate(event: Event) -> str | None:
         case Setback(out_of_memory=True):
             who = f"worker {event.worker}" if event.worker else "the job"
             return f"{who} ran out of memory: {event.reason}"
+        case Setback(kind="lost"):
+            return f"node {event.host} was lost: {event.reason}"
         case Setback(kind="crash", worker=str(worker)):
             return f"worker {worker} died: {event.reason}"
         case Setback():
-            whose = f"worker {event.worker}: " if event.worker else ""
+            whose = f"node {event.host}: " if event.host else ""
+            whose = f"worker {event.worker}: " if event.worker else whose
             return f"{whose}{_SETBACKS[event.kind]}: {event.reason}"
         case Abandoned():
             return f"giving up {event.engine} and starting again on another engine: {event.reason}"

@@ -5,6 +5,7 @@ from msgspec import Struct
 from ckptorch.record import events as e
 
 _HISTORY = 8
+_MOST_RECOVERIES = 100
 
 
 class Checkpoint(Struct):
@@ -15,6 +16,8 @@ class Checkpoint(Struct):
     failures: int = 0
     host: str | None = None
     """Where it was saved."""
+    hosts: dict[str, str] = {}
+    """Where each of its parts was."""
     is_damaged: bool = False
     """It is bad only for its stored bytes, which somebody may put right."""
     blamed_host: str | None = None
@@ -45,6 +48,11 @@ class State(Struct):
     restore_s: float | None = None
     deaths: dict[str, int] = {}
     """By worker."""
+    placed: e.Placed | None = None
+    lost_hosts: list[str] = []
+    """In the last allocation."""
+    recoveries: list[e.Recovered] = []
+    """The latest."""
 
     checkpoints: dict[int, Checkpoint] = {}
     """Those that are kept, by number."""
@@ -94,7 +102,7 @@ class State(Struct):
                 self.interruptions += self.phase == "running"
                 self.phase, self.reason, self.plan = "running", None, None
                 self.host, self.scheduler_id = event.host, event.scheduler_id
-                self.granted_bytes = event.memory_bytes
+                self.granted_bytes, self.lost_hosts = event.memory_bytes, []
                 self.allocations += 1
                 self.fruitless_allocations += 1
                 self._reconsider_damage()
@@ -105,6 +113,10 @@ class State(Struct):
             case e.Restored():
                 self.restores += 1
                 self.restore_s, self.settled = event.seconds, None
+            case e.Placed():
+                self.placed = event
+            case e.Recovered():
+                self.recoveries = [*self.recoveries, event][-_MOST_RECOVERIES:]
             case e.Settled():
                 self.settled = event
             case e.Planned():
@@ -153,7 +165,8 @@ class State(Struct):
             kept.bad, kept.is_damaged = None, False
 
     def _add(self, saved: e.Saved) -> None:
-        self.checkpoints[saved.number] = Checkpoint(saved, host=self.host)
+        hosts = self.placed.hosts if self.placed else {}
+        self.checkpoints[saved.number] = Checkpoint(saved, host=self.host, hosts=hosts)
         self.history = [*self.history[:1], *self.history[1:][-_HISTORY:], saved]
         self.last_number = max(self.last_number, saved.number)
         self.saves += 1
@@ -170,6 +183,9 @@ class State(Struct):
             self.fruitless_allocations = max(self.fruitless_allocations - 1, 0)
             if kept and kept.failures:
                 kept.failures, kept.blamed_host = 0, host
+        elif setback.kind == "lost":
+            self.lost_hosts.append(setback.host or "")
+            self.interruptions += 1
         elif setback.kind == "damage" and kept:
             kept.is_damaged = True
         elif setback.kind in ("restore", "crash"):

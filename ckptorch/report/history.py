@@ -40,6 +40,9 @@ class History:
         self.saves: list[e.Saved] = []
         self.faults: list[Fault] = []
         self.rollbacks = [event for event in events if isinstance(event, e.RolledBack)]
+        self.recoveries = [event for event in events if isinstance(event, e.Recovered)]
+        self.cuts: list[tuple[e.Saved, e.Placed]] = []
+        self._placed: e.Placed | None = None
         self.start = self._now = self._since = events[0].at if events else time.time()
         self._use: Use = "paused"
         self._work: Span | None = None
@@ -78,6 +81,8 @@ class History:
                 self._allocation = Allocation(event.host, now, now, waited_s)
                 self.allocations.append(self._allocation)
                 self._switch_to("starting", now)
+            case e.Placed():
+                self._placed = event
             case e.Restoring():
                 self._switch_to("starting", now)
             case e.Started() | e.Restored():
@@ -93,6 +98,8 @@ class History:
 
     def _add_save(self, saved: e.Saved) -> None:
         self.saves.append(saved)
+        if self._placed:
+            self.cuts.append((saved, self._placed))
         if self._allocation:
             self._allocation.checkpoints += 1
         if self._use == "redone":

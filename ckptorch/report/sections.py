@@ -35,6 +35,9 @@ def job_sections(spec: JobSpec, status: Status, history: History) -> list[Elemen
         _timeline(history),
         _checkpoint_costs(history),
         _workers(status),
+        _nodes(status),
+        _cuts(history),
+        _recoveries(history),
         _faults(history),
         _files(status, history),
         _allocations(history),
@@ -159,6 +162,41 @@ def _workers(status: Status) -> Element | None:
         for each in status.workers or ()
     ]
     return _listing("Workers", ("rank", "state", "restores", "deaths", "node"), rows)
+
+
+def _nodes(status: Status) -> Element | None:
+    rows = [(each.host, each.role, " ".join(map(str, each.ranks))) for each in status.nodes or ()]
+    return _listing("Nodes", ("node", "role", "ranks"), rows)
+
+
+def _cuts(history: History) -> Element | None:
+    rows = [
+        (
+            str(saved.number),
+            _date(saved.at),
+            " ".join(dict.fromkeys(placed.hosts.values())),
+            format_size(saved.logical_bytes),
+            format_duration(saved.pause_s),
+            format_duration(saved.durable_s),
+        )
+        for saved, placed in history.cuts
+    ]
+    return _listing("Cuts", ("cut", "when", "nodes", "size", "paused", "until durable"), rows)
+
+
+def _recoveries(history: History) -> Element | None:
+    rows = [
+        (
+            _date(each.at),
+            each.cause,
+            f"cut {each.number}" if each.number else "the start",
+            format_duration(each.seconds),
+            " ".join(each.read_store) or "no node",
+        )
+        for each in history.recoveries
+    ]
+    headings = ("when", "cause", "back to", "took", "read the shared store")
+    return _listing("Recoveries", headings, rows)
 
 
 def _allocations(history: History) -> Element | None:

@@ -19,11 +19,12 @@ from ckptorch.files.decision import Choice
 from ckptorch.files.descendants import Descendants
 from ckptorch.files.keeper import FileKeeper, Touched
 from ckptorch.files.plan import Target
+from ckptorch.network.interface import address_of
 from ckptorch.record.events import Saved
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.messages import Activity, Pulse
-from ckptorch.record.worker_layout import is_one_image
-from ckptorch.runtime import cpu, fitness
+from ckptorch.record.worker_layout import is_one_image, is_part, part_number
+from ckptorch.runtime import cpu, fitness, private_network
 from ckptorch.runtime.environment import scratch_root
 from ckptorch.runtime.group_shell import GroupShell
 from ckptorch.runtime.image import ImageSource, MemoryBlobs, StoredImage
@@ -48,6 +49,7 @@ def set_up(
     engine: EngineSetup,
     origin: Manifest | None = None,
     warn: Callable[[str], None] = lambda _: None,
+    local_copy: Path | None = None,
 ) -> Iterator[tuple[JobProcesses, "Checkpointer"]]:
     """Prepare this node for a start, or for a restore of `origin`. Leaving kills the job."""
     places = (
@@ -63,13 +65,16 @@ def set_up(
     ):
         box, places = _container(job, places, engine, origin)
         running.callback(box.close)
+        if is_part(job.spec):
+            private_network.plug_in(box, address_of(part_number(job.spec)))
         stage = JobStage(job, engine.installation, engine.environment, scratch, box, warn)
         group = GroupShell(job, scratch, stage) if is_one_image(job.spec) else None
         if group:
             stage.command = group.command()
         processes = JobProcesses(engine, stage, group, origin.gpus if origin else None)
         after_the_kill.callback(processes.close)
-        checkpointer = Checkpointer(job, processes, scratch, box, places, origin, warn)
+        store = Store(job.checkpoints, staging=scratch.path, local_copy=local_copy)
+        checkpointer = Checkpointer(job, processes, scratch, store, places, origin, warn)
         after_the_kill.callback(checkpointer.close)
         yield processes, checkpointer
 
@@ -98,13 +103,13 @@ class Checkpointer:
         job: JobDirectory,
         processes: JobProcesses,
         scratch: Scratch,
-        container: Container,
+        store: Store,
         places: Places,
         origin: Manifest | None,
         warn: Callable[[str], None],
     ) -> None:
         resources = job.spec.node_resources if is_one_image(job.spec) else job.spec.resources
-        self.store = Store(job.checkpoints, staging=scratch.path)
+        self.store, container = store, processes.container
         shm = Path(f"{container.root}{SHM}") if container.has_namespaces else None
         self.memory = JobMemory(resources.memory_bytes, processes, shm)
         self._job = job
@@ -238,7 +243,7 @@ class Checkpointer:
                 def resume() -> None:
                     nonlocal resumed
                     if not stay_frozen():
-                        self._thaw()
+                        self.thaw()
                     resumed = time.monotonic()
                     # At once, since these files may change while the job's memory is read.
                     snapshot.confirm(self.store)
@@ -275,7 +280,7 @@ class Checkpointer:
                 stored = writer.commit(number, manifest.encode())
             except BaseException:
                 with suppress(EngineError):
-                    self._thaw()
+                    self.thaw()
                 raise
         self._files.remember(snapshot.files)
         new_files = (Path(file).relative_to(self._job.checkpoints) for file in stored.new_files)
@@ -311,7 +316,7 @@ class Checkpointer:
         """Once the job's processes are gone."""
         self._files.close(has_run=not (self._is_as_saved and self._processes.frozen))
 
-    def _thaw(self) -> None:
+    def thaw(self) -> None:
         self._is_as_saved = False
         self._processes.thaw()
         self._files.watch()

@@ -38,6 +38,22 @@ class EngineSetup:
     """This node's, if they are saved with the job."""
 
 
+class Peers:
+    """Is told of each step of a job that has to keep in step with others. Most jobs have none."""
+
+    def before_launch(self) -> None:
+        """The job's files are rolled back, and it is about to be started or restored."""
+
+    def before_freeze(self) -> None:
+        pass
+
+    def after_freeze(self) -> None:
+        """The job's files are yet to be captured."""
+
+    def on_running(self) -> None:
+        """After a start, a restore, a thaw or a freeze that failed."""
+
+
 class JobProcesses:
     def __init__(
         self, engine: EngineSetup, stage: JobStage, group: GroupShell | None, gpus: SavedGpus | None
@@ -51,8 +67,10 @@ class JobProcesses:
         """The error of a save that was given up for that reason."""
         self.traits: dict[Trait, str] = {}
         """All that the job has been seen to hold or use."""
+        self.peers = Peers()
+        self.group = group
+        self.container = stage.container
         self._stage = stage
-        self._group = group
         variables = engine.environment.variables
         self.gpus = JobGpus(engine.gpus, gpus, stage, variables) if engine.gpus else None
         self._session = registry.engine(engine.name).session(stage)
@@ -63,12 +81,16 @@ class JobProcesses:
         self._has_warned = False
 
     def start(self) -> None:
+        self.peers.before_launch()
         self._session.start()
+        self.peers.on_running()
         self._began = time.monotonic()
 
     def restore(self, image: ImageSource, timeout: float, earlier_run_s: float) -> None:
+        self.peers.before_launch()
         with self.gpus.restoring(image.size) if self.gpus else nullcontext():
             self._session.restore(image, timeout)
+        self.peers.on_running()
         empty_directory(self._stage.image)
         self._began = time.monotonic() - earlier_run_s
 
@@ -80,19 +102,21 @@ class JobProcesses:
             self.gpus.suspend()
         watched, self.hang = WatchedImage(image, self.is_out_of_time), None
         try:
+            self.peers.before_freeze()
             self._session.freeze(watched, timeout)
         except BaseException as error:
             self.hang = str(error) if watched.gave_up else None
-            self._resume_gpus()
+            self._after_pause()
             raise
         self.frozen = True
         if self.gpus:
             self.gpus.check_released()
         if self.is_imaged and self._stage.exit_status() is not None:
             raise EngineError("the job had just ended")  # The image would lack its exit status.
-        if self._group:
-            self._group.check_all_alive()
+        if self.group:
+            self.group.check_all_alive()
         self._refuse_obstacle()  # It may have come between the first look and the freeze.
+        self.peers.after_freeze()
 
     def finish(
         self, image: StoredImage, timeout: float, room: int | None, resume: Callable[[], None]
@@ -121,7 +145,7 @@ class JobProcesses:
             return obstacle
         saved = self.gpus.device_files if self.gpus else None
         held = open_resources.traits_of((process.pid for process in self.all()), saved)
-        kinds = self._stage.container.system_v_objects()
+        kinds = self.container.system_v_objects()
         if "msg" in kinds:
             held["system v"] = "The job has a System V message queue"
         elif kinds.count("shm") > 1:
@@ -141,12 +165,13 @@ class JobProcesses:
             try:
                 self._session.thaw()
             finally:
-                self._resume_gpus()
+                self._after_pause()
         empty_directory(self._stage.image)
 
-    def _resume_gpus(self) -> None:
+    def _after_pause(self) -> None:
         if self.gpus:
             self.gpus.resume()
+        self.peers.on_running()
 
     def close(self) -> None:
         """Once the processes are gone."""
@@ -162,9 +187,9 @@ class JobProcesses:
         status = self._session.poll()
         if self.gpus:
             self.gpus.check()
-        if self._group:
+        if self.group:
             ended = status is not None
-            if (status := self._group.exit_status(all_ended=ended)) is None and ended:
+            if (status := self.group.exit_status(all_ended=ended)) is None and ended:
                 raise EngineError("the shell that waits for its workers was killed")
         elif status is not None and self._stage.spec.workers:
             self._stage.raise_if_killed(status, self._stage.spec.workers.member)
@@ -187,7 +212,7 @@ class JobProcesses:
         return time.monotonic() - self._began
 
     def all(self) -> list[psutil.Process]:
-        return self._stage.container.processes()
+        return self.container.processes()
 
     def device_bytes(self) -> int:
         return self.gpus.memory_bytes() if self.gpus else 0

@@ -186,6 +186,16 @@ class Container:
         """Show each file at the path that is its key. A folder that lacks one becomes read-only."""
         self._exchange(("show_files", dict(files)))
 
+    def set_hostname(self, name: str) -> None:
+        """For the programs that are spawned from now on."""
+        self._exchange(("set_hostname", name))
+
+    def new_socket(self, family: int, kind: int, protocol: int) -> socket.socket:
+        """A new socket on the container's network."""
+        _, (descriptor,) = self._ask(("socket", (int(family), int(kind), int(protocol))))
+        os.set_inheritable(descriptor, False)
+        return socket.socket(family, kind, protocol, descriptor)
+
     def clocks(self) -> dict[int, int]:
         readings: dict[int, int] = self._exchange(
             ("clocks", [time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME])
@@ -258,12 +268,15 @@ class Container:
         return None
 
     def _exchange(self, message: object, descriptors: list[int] | None = None) -> Any:
+        return self._ask(message, descriptors)[0]
+
+    def _ask(self, message: object, descriptors: list[int] | None = None) -> tuple[Any, list[int]]:
         try:
             with self._lock:
                 init.send(self._channel, message, descriptors)
-                (error, result), _ = init.receive(self._channel)
+                (error, result), received = init.receive(self._channel)
         except (EOFError, OSError) as lost:
             raise EngineError("the job's init process was killed") from lost
         if error:
             raise EngineError(error)
-        return result
+        return result, received

@@ -154,6 +154,10 @@ def _serve(channel: socket.socket, has_own_ipc: bool) -> None:
         (operation, argument), descriptors = receive(channel)
         try:
             result: object = None
+            if operation == "socket":
+                with socket.socket(*argument) as made:
+                    send(channel, (None, None), [made.fileno()])
+                continue
             if operation == "spawn":
                 result = pid = _spawn(argument, descriptors)
                 statuses.pop(pid, None)
@@ -170,6 +174,9 @@ def _serve(channel: socket.socket, has_own_ipc: bool) -> None:
                 linux.make_message_queue(*argument)
             elif operation == "show_files":
                 linux.show_files(argument)
+            elif operation == "set_hostname":
+                linux.unshare(linux.CLONE_NEWUTS)
+                socket.sethostname(argument)
             elif operation == "clocks":
                 result = {clock: time.clock_gettime_ns(clock) for clock in argument}
             send(channel, (None, result))

@@ -9,6 +9,7 @@ import struct
 
 CLONE_NEWTIME = 0x80
 CLONE_NEWNS = 0x20000
+CLONE_NEWUTS = 0x4000000
 CLONE_NEWIPC = 0x8000000
 CLONE_NEWUSER = 0x10000000
 CLONE_NEWPID = 0x20000000
@@ -89,6 +90,11 @@ def bring_up_loopback() -> None:
     siocsifflags, iff_up = 0x8914, 0x1
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, siocsifflags, struct.pack("16sH22x", b"lo", iff_up))
+
+
+def reset_connection(connection: socket.socket) -> None:
+    """Reset it, and wake whoever waits on it. That is to connect to the family AF_UNSPEC."""
+    _libc.connect(connection.fileno(), bytes(16), 16)
 
 
 def die_with_parent() -> None:

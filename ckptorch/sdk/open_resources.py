@@ -168,8 +168,8 @@ def plain_address(address: Address) -> Address:
     return address[0].removeprefix("::ffff:").partition("%")[0], address[1]
 
 
-def tcp_table() -> list[TcpRow]:
-    """All the TCP sockets on this network."""
+def tcp_table(process: Path = Path("/proc/self")) -> list[TcpRow]:
+    """All the TCP sockets on the network of this process, or of the one with that directory."""
 
     def address(text: str) -> Address:
         host, port = text.split(":")
@@ -181,7 +181,7 @@ def tcp_table() -> list[TcpRow]:
     rows = []
     for table in ("tcp", "tcp6"):
         with suppress(FileNotFoundError):  # IPv6 is switched off.
-            for line in Path("/proc/self/net", table).read_text().splitlines()[1:]:
+            for line in (process / "net" / table).read_text().splitlines()[1:]:
                 _, local, remote, state, queues, *rest = line.split()
                 numbers = int(state, 16), int(queues.split(":")[1], 16), int(rest[4])
                 rows.append(TcpRow(address(local), address(remote), *numbers))

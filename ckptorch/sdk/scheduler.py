@@ -48,6 +48,8 @@ class Submission:
     """The shortest allocation worth its restore and checkpoint, once that is measured."""
     fit_hosts: tuple[str, ...] = ()
     """Nodes on which the job has been saved, and which are not to be avoided."""
+    outlasts_nodes: bool = False
+    """The job recovers from a lost node by itself, so its allocation is to go on without that."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ These values are stored in a job's directory, so a field is never renamed or rem
 one has a default.
 """
 
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal
@@ -70,11 +71,19 @@ class Workers(Struct, frozen=True):
     leader: str | tuple[str, ...] | None = None
     nodes: int = 1
     member: str | None = None
-    """Set only in the job that runs a single worker: that worker's rank, or `leader`."""
+    """Set only in the job that runs a single worker or part: its rank, or its name."""
+    spare: int = 0
+    first_nodes: int | None = None
+    """What `nodes` was when the job was submitted, if that has been changed since."""
+
+    @property
+    def parts(self) -> int:
+        """The workers that begin on one node are a part, and always stay together."""
+        return self.first_nodes or self.nodes
 
     @property
     def per_node(self) -> int:
-        return -(-self.count // self.nodes)
+        return math.ceil(self.count / self.parts) * math.ceil(self.parts / self.nodes)
 
 
 class Dimension(Struct, frozen=True):

@@ -17,19 +17,28 @@ from ckptorch.store.writer import Writer
 
 
 class Store:
-    def __init__(self, directory: Path, *, staging: Path | None = None) -> None:
-        """`staging` is a node-local directory. Neither is touched before the first write."""
+    def __init__(
+        self, directory: Path, *, staging: Path | None = None, local_copy: Path | None = None
+    ) -> None:
+        """`staging` is a node-local directory. Neither is touched before the first write.
+
+        A restore reads from `local_copy` whatever that has, and has undamaged.
+        """
         self.moved_bytes = 0
         """Bytes saved or restored so far. It is only for progress bars, so it takes no lock."""
         self._directory = directory.absolute()
         self._staging = staging
         self._packs = Packs(self._directory)
+        self._local = Packs(local_copy) if local_copy else None
 
     def numbers(self) -> list[int]:
         """The committed checkpoints in ascending order, damaged or not."""
         return formats.manifest_numbers(self._directory)
 
     def document(self, number: int) -> bytes:
+        if self._local:
+            with suppress(OSError, DamagedError):
+                return formats.read_manifest(self._local.directory, number).document
         return self._manifest(number).document
 
     def writer(self, headroom: int | None = None) -> Writer:
@@ -129,16 +138,33 @@ class Store:
             raise FileNotFoundError(errno.ENOENT, cause, str(self._directory))
 
     def _read(self, batch: list[formats.Chunk]) -> list[bytes]:
-        with closing(Reader(self._packs)) as reader:
-            return [reader.read(chunk.digest) for chunk in batch]
+        with self._reading() as read:
+            return [read(chunk.digest) for chunk in batch]
+
+    @contextmanager
+    def _reading(self) -> Iterator[Callable[[bytes], bytes]]:
+        """Yields a function that reads a chunk by its digest, for one thread."""
+        with closing(Reader(self._packs)) as stored:
+            if not self._local:
+                yield stored.read
+                return
+
+            def read(digest: bytes) -> bytes:
+                with suppress(OSError):
+                    if (chunk := local.find(digest)) is not None:
+                        return chunk
+                return stored.read(digest)
+
+            with closing(Reader(self._local)) as local:
+                yield read
 
     def _deliver(
         self, chunks: Iterable[formats.Chunk], write: Callable[[bytes, int], None]
     ) -> None:
         def deliver_batch(batch: list[formats.Chunk]) -> None:
-            with closing(Reader(self._packs)) as reader:
+            with self._reading() as read:
                 for chunk in batch:
-                    write(reader.read(chunk.digest), chunk.offset)
+                    write(read(chunk.digest), chunk.offset)
                     self._count(chunk.length)
 
         with self._explaining_lost_chunks():

@@ -16,6 +16,7 @@ from ckptorch.record.jobdir import LOG, JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.lease import Lease, LeaseLostError
 from ckptorch.record.state import State
+from ckptorch.record.worker_layout import has_parts
 from ckptorch.sdk.scheduler import Allocation, Placement, Submission
 from ckptorch.spec.model import JobSpec
 from ckptorch.supervisor import completion, hooks, retry, save_timing
@@ -33,13 +34,15 @@ def supervise(
     admit: Callable[[Journal], bool],
     *,
     lease_wait_s: float = 0.0,
+    lease: Lease | None = None,
     workload: Callable[[Context], Workload] = SingleJob,
 ) -> State:
     """`admit` is called once this process owns the job, and says whether it is to run."""
     watcher = StopWatcher(allocation, job.requests, walltime_s)
+    lease = lease or Lease(job.path, "allocation", lease_wait_s)
     with watcher.watching():
         with ExitStack() as held:
-            lease, early = Lease(job.path, "allocation", lease_wait_s), Outage(watcher.must_stop)
+            early = Outage(watcher.must_stop)
             early.wait_out(lambda: held.enter_context(lease), LONGEST_IDLE_S)
             journal = early.wait_out(job.journal, LONGEST_IDLE_S)
             if not admit(journal):
@@ -146,6 +149,7 @@ def submission(spec: JobSpec, directory: Path, scheduler: str, state: State) -> 
         avoid_hosts=tuple(state.unfit_hosts),
         fit_hosts=tuple(sorted(savers.difference(state.unfit_hosts))),
         shortest_useful_s=save_timing.shortest_useful_allocation_s(state),
+        outlasts_nodes=has_parts(spec),
     )
 
 

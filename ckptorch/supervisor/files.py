@@ -7,7 +7,7 @@ from ckptorch.record import events as e
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal
 from ckptorch.record.state import State
-from ckptorch.record.worker_layout import is_rank
+from ckptorch.record.worker_layout import is_rank, whole_directory
 from ckptorch.runtime.checkpoint import Checkpointer
 from ckptorch.supervisor import retry
 
@@ -33,7 +33,10 @@ def drop_first_contents(checkpointer: Checkpointer, job: JobDirectory, state: St
     run_s = min((kept.saved.run_s for kept in state.checkpoints.values()), default=0.0)
     if retry.may_switch_engine(state, job.spec, run_s):
         return
-    if is_rank(job.spec) and not Journal.at_a_glance(job.path.parents[1]).state.has_saved_work:
+    if (
+        is_rank(job.spec)
+        and not Journal.at_a_glance(whole_directory(job.path)).state.has_saved_work
+    ):
         return
     checkpointer.drop_first_contents(list(state.checkpoints))
 

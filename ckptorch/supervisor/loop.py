@@ -14,6 +14,7 @@ from ckptorch.base.processes import describe_status
 from ckptorch.errors import DamagedError, EngineError, InputError, UnfitNodeError, WorkerDiedError
 from ckptorch.record import events as e
 from ckptorch.record.messages import Request
+from ckptorch.record.worker_layout import is_part
 from ckptorch.supervisor import retry
 from ckptorch.supervisor.hooks import CheckpointHook
 from ckptorch.supervisor.memory_kills import MemoryKills
@@ -44,6 +45,12 @@ class Loop:
 
     def run(self) -> e.Ended:
         """Launch the workload, and again after each failure, until the allocation is over."""
+        try:
+            return self._launch_until_ended()
+        finally:
+            self._workload.shut_down()
+
+    def _launch_until_ended(self) -> e.Ended:
         while True:
             if given_up := retry.before_launch(self._state, self._spec, self._last_failure):
                 if not self._workload.switch_engine(self._last_failure):
@@ -66,7 +73,7 @@ class Loop:
             return Stopped(stop)
         try:
             self._lease.check()
-            self._workload.launch(checkpoint)
+            return self._workload.launch(checkpoint)
         except OSError:
             self._workload.close()
             raise
@@ -83,7 +90,6 @@ class Loop:
             if stop := self._watcher.stop_that_explains_an_exit():
                 return Stopped(stop)
             raise
-        return None
 
     def _watch(self) -> Outcome:
         workload, jitter_s = self._workload, self._jitter_s + self._workload.stop_delay_s
@@ -191,6 +197,7 @@ class Loop:
     def _after_exit(self, status: int, restored: bool) -> e.Ended | None:
         description, checkpoint = describe_status(status), retry.fallback_point(self._state)
         is_crash = retry.is_crash(status, restored=restored, saved=checkpoint is not None)
+        is_crash &= not is_part(self._spec)  # It reports deaths itself, and cannot go back alone.
         if self._memory_kills.is_recent():
             if status == 0:
                 self._journal.warn(retry.COMPLETED_AFTER_MEMORY_KILL)

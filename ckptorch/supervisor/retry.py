@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ckptorch.base.units import format_duration
 from ckptorch.record import events as e
 from ckptorch.record.state import State
-from ckptorch.record.worker_layout import has_own_members, is_member, is_rank
+from ckptorch.record.worker_layout import has_own_members, has_parts, is_member, is_rank
 from ckptorch.spec.model import JobSpec
 
 Stop = Literal["deadline", "evicted", "descheduled", "interrupted", "pause", "park", "cancel"]
@@ -119,7 +119,8 @@ def after_stop(
     if not error:
         return ended
     failure = f"The last checkpoint failed: {error}"
-    if stop == "deadline" and not (may_pass or state.has_saved_work or has_own_members(spec)):
+    is_each_saved_alone = has_own_members(spec) and not has_parts(spec)
+    if stop == "deadline" and not (may_pass or state.has_saved_work or is_each_saved_alone):
         return e.Ended("failed", failure)  # Another allocation would only end the same way.
     return replace(ended, reason=f"{ended.reason or ''} {failure}".strip())
 

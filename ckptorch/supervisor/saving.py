@@ -50,6 +50,11 @@ def warn_of_risk(journal: Journal, headline: str, reason: str | None) -> None:
     journal.warn(f"{headline}, so this job may not survive its time limit: {reason}")
 
 
+def allowed_tries(spec: JobSpec, *, took_s: float) -> int:
+    """For a save whose last try took this long to fail."""
+    return max(spec.limits.retries + 1, _MOST_QUICK_TRIES if took_s < _QUICK_FAILURE_S else 0)
+
+
 class SaveCalledOffError(CkptorchError):
     """The checkpoint must not be committed, and another try would be no better."""
 
@@ -67,7 +72,7 @@ class Saver:
         restored: int | None = None,
     ) -> None:
         self.error = ""
-        self.engine_failed = self.storage_failed = False
+        self.engine_failed = self.storage_failed = self.is_hopeless = False
         self._spec = spec
         self._journal = journal
         self._processes = processes
@@ -84,6 +89,7 @@ class Saver:
         waits_for_storage: Callable[[], bool] = lambda: False,
         before_commit: Callable[[], None] = lambda: None,
         on_durable: Callable[[int], None] = lambda _: None,
+        may_retry: bool = True,
     ) -> int | None:
         """The new checkpoint's number; or None, with `error` set, and the job running if it can.
 
@@ -102,8 +108,8 @@ class Saver:
                 self.error, self.engine_failed = explain(error), isinstance(error, EngineError)
                 self.storage_failed = isinstance(error, OSError)
                 is_full = isinstance(error, OSError) and error.errno in NO_ROOM
-                hopeless = is_full or isinstance(error, SaveCalledOffError)
-                hopeless |= bool(self._processes.hang)
+                self.is_hopeless = is_full or isinstance(error, SaveCalledOffError)
+                self.is_hopeless |= bool(self._processes.hang)
                 is_refused = isinstance(error, UnsavableError)
             self._processes.thaw()
             if self._processes.poll() is not None:
@@ -115,16 +121,17 @@ class Saver:
                 time.sleep(_STORAGE_NAP_S)
                 continue
             now = time.monotonic()
-            allowed = self._spec.limits.retries + 1
-            if now - began < _QUICK_FAILURE_S:
-                allowed = max(allowed, _MOST_QUICK_TRIES)
-            if hopeless or tries >= allowed or (tries > 1 and deadline and now > deadline):
+            allowed = allowed_tries(self._spec, took_s=now - began) if may_retry else 1
+            if self.is_hopeless or tries >= allowed or (tries > 1 and deadline and now > deadline):
                 self._journal.record(e.Setback("save", self.error, is_refused=is_refused))
                 return None
             time.sleep(0.05 * tries)
 
     def prune(self) -> None:
-        if numbers := retry.expired(self._journal.state, self._spec.checkpoint.keep):
+        self.remove(retry.expired(self._journal.state, self._spec.checkpoint.keep))
+
+    def remove(self, numbers: tuple[int, ...]) -> None:
+        if numbers:
             # In this order, a failure in between only makes them reappear until the next time.
             with suppress(OSError):
                 self._journal.record(e.Removed(numbers))

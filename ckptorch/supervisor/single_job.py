@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property, partial
+from pathlib import Path
 
 from ckptorch.base.units import format_size
 from ckptorch.errors import CkptorchError, EngineError, UnfitNodeError
@@ -14,7 +15,7 @@ from ckptorch.runtime import environment, fitness, selection
 from ckptorch.runtime.checkpoint import set_up
 from ckptorch.runtime.environment import scratch_root
 from ckptorch.runtime.manifest import read_manifest
-from ckptorch.runtime.processes import EngineSetup
+from ckptorch.runtime.processes import EngineSetup, JobProcesses
 from ckptorch.sdk.engine import Traits
 from ckptorch.store import Store
 from ckptorch.supervisor import files, retry
@@ -27,14 +28,15 @@ from ckptorch.supervisor.saving import SaveCalledOffError, Saver, adopt_unrecord
 from ckptorch.supervisor.workload import Context, Exited, Outcome, SaveResult, Stopped, Workload
 
 _SIGNALLED = "the scheduler began to end the job while it was being saved"
-_HELD = "the job was held still, since its lease could not be renewed"
+HELD = "the job was held still, since its lease could not be renewed"
 _MOST_HELD_SAVES = 2
 
 
 class SingleJob(Workload):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, local_copy: Path | None = None) -> None:
         super().__init__(context)
-        self._store = Store(self.job.checkpoints)
+        self._local_copy = local_copy
+        self._store = Store(self.job.checkpoints, local_copy=local_copy)
         self._resources = ExitStack()
         self._traits: Traits = {}
         self._has_changed_installation = False
@@ -44,7 +46,7 @@ class SingleJob(Workload):
     def _env(self) -> environment.Environment:
         return environment.prepare(self.spec)
 
-    def launch(self, checkpoint: int | None) -> None:
+    def launch(self, checkpoint: int | None) -> Outcome | None:
         began, origin = time.monotonic(), None
         if checkpoint:
             origin = read_manifest(self._store, checkpoint)
@@ -58,7 +60,9 @@ class SingleJob(Workload):
             for warning in choice.warnings:
                 self.journal.warn(warning)
         enter = self._resources.enter_context
-        self._processes, checkpointer = enter(set_up(self.job, engine, origin, self.journal.warn))
+        stage = set_up(self.job, engine, origin, self.journal.warn, self._local_copy)
+        self._processes, checkpointer = enter(stage)
+        self._prepare(self._processes)
         self._traits = self._processes.traits
         if granted := getattr(self.context.allocation, "memory_bytes", None):
             checkpointer.memory.requested = granted
@@ -70,7 +74,7 @@ class SingleJob(Workload):
             if not (checkpoint and retry.is_last_try(self.state, self.spec, checkpoint)):
                 raise
             self._after_last_try(engine, checkpoint, error)
-            return
+            return None
         self._fence = enter(closing(Fence(self.context.lease, self._processes)))
         if checkpoint:
             self.journal.record(e.Restored(checkpoint, time.monotonic() - began))
@@ -79,6 +83,10 @@ class SingleJob(Workload):
         self._health = HealthCheck(self.spec, self._processes, restored=bool(checkpoint))
         self._rehearsals = Rehearsals(self.job, self.journal, engine, checkpointer.memory)
         self._resources.callback(self._rehearsals.abort)
+        return None
+
+    def _prepare(self, processes: JobProcesses) -> None:
+        """For a subclass to add to the job's container, before anything runs in it."""
 
     def _after_last_try(self, engine: EngineSetup, checkpoint: int, failure: EngineError) -> None:
         """Before a checkpoint is given up, rule out that the fault is this node's."""
@@ -135,7 +143,7 @@ class SingleJob(Workload):
             if self._is_signalled():
                 return SaveResult(None, _SIGNALLED, Stopped(reason))
         if not self._fence.wait_for_release():
-            return SaveResult(None, _HELD, may_pass=True)
+            return SaveResult(None, HELD, may_pass=True)
         # A job that is about to be ended anyway has nothing to lose by a try.
         if reason in (None, "pause") and (shortage := self._memory_shortage()):
             return SaveResult(None, shortage)
@@ -204,7 +212,7 @@ class SingleJob(Workload):
     def _check_before_commit(self, times_held_before: int) -> None:
         self.context.lease.check()
         if self._fence.times_held != times_held_before:  # The image might hold a SIGSTOP.
-            raise SaveCalledOffError(_HELD)
+            raise SaveCalledOffError(HELD)
         if self._is_signalled():
             raise SaveCalledOffError(_SIGNALLED)
 

@@ -76,6 +76,10 @@ class StopWatcher:
         except queue.Empty:
             return
 
+    def wake(self) -> None:
+        """End the present nap, or else the next. Any thread may."""
+        self._wakeups.put(None)
+
     def ask(self) -> float:
         """Ask the scheduler now. Returns how long to wait before asking again."""
         if not self._allocation:

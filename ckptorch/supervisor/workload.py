@@ -74,8 +74,8 @@ class Workload(ABC):
         self.watcher = context.watcher
 
     @abstractmethod
-    def launch(self, checkpoint: int | None) -> None:
-        """Restore the checkpoint or, without one, start from the beginning."""
+    def launch(self, checkpoint: int | None) -> Outcome | None:
+        """Restore the checkpoint or, without one, start from the beginning. None if it runs."""
 
     @abstractmethod
     def poll(self) -> Outcome | None:
@@ -90,6 +90,9 @@ class Workload(ABC):
     @abstractmethod
     def close(self) -> None:
         """End whatever `launch` began, even if that failed halfway."""
+
+    def shut_down(self) -> None:  # noqa: B027
+        """End what lasts from one launch to the next. Called once, after the last `close`."""
 
     def measure(self) -> SaveCost | None:
         """Called every few seconds. None for a workload that has nothing to save."""

@@ -104,7 +104,8 @@ class User:
         return path.read_text() if path.exists() else ""
 
     def log(self):
-        logs = [*self.dir.glob(".ckptorch/*/ckptorch.log"), *self.dir.glob(".ckptorch/*/stderr")]
+        names = ("ckptorch.log", "stderr", "workers/part-*/ckptorch.log")
+        logs = [path for name in names for path in self.dir.glob(f".ckptorch/*/{name}")]
         return "\n".join(path.read_text(errors="replace")[-3000:] for path in logs)
 
     def events(self, kind, name="job"):
