@@ -80,6 +80,9 @@ def test_nothing_public_is_left_out():
         ckptorch.CheckpointInfo,
         ckptorch.TrialStatus,
         ckptorch.WorkerStatus,
+        ckptorch.NodeStatus,
+        ckptorch.CutStatus,
+        ckptorch.RecoveryStatus,
     )
     fields = {field for record in records for field in record.__struct_fields__}
     wanted = {

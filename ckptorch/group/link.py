@@ -2,7 +2,7 @@
 
 The link is the part's standard input and output, which the scheduler carries between the nodes.
 A scheduler takes minutes to notice a lost node, so the heartbeat does. A part that hears nothing
-stops its members and then exits, before the group gives it up and restores it elsewhere.
+stops its members and then kills them, before the group gives it up and restores it elsewhere.
 
 Silence is counted in beats and not in seconds, so that a suspended job loses no node.
 """
@@ -82,7 +82,7 @@ class LinkToPart(_Link):
         return [self._replies.get() for _ in range(self._replies.qsize())]
 
     def hang_up(self) -> None:
-        """The part's supervisor exits when its input ends."""
+        self.send(m.Exit())
         with self._lock, suppress(OSError):
             self._output.close()
 
@@ -120,9 +120,12 @@ class LinkToPart(_Link):
 
 
 class LinkToGroup(_Link):
-    """Takes over standard input and output. `before_exit` is called when the link has ended."""
+    """Takes over standard input and output.
 
-    def __init__(self, before_exit: Callable[[], None]) -> None:
+    When the link ends, `on_end` has to end this process, and is told whether that was an order.
+    """
+
+    def __init__(self, on_end: Callable[[bool], None]) -> None:
         super().__init__(open(os.dup(1), "wb"))  # noqa: SIM115
         os.dup2(2, 1)
         self.is_told_to_stop = False
@@ -130,7 +133,7 @@ class LinkToGroup(_Link):
         self.is_out_of_time = False
         self.on_order: Callable[[], None] = lambda: None
         """Called on another thread."""
-        self._before_exit = before_exit
+        self._on_end = on_end
         self._orders: queue.SimpleQueue[m.Order] = queue.SimpleQueue()
         self._may_run_until = 0.0
         self._silent_beats = 0
@@ -152,20 +155,15 @@ class LinkToGroup(_Link):
                     self._may_run_until = time.monotonic() + _HOLD_AFTER_S * order.may_run
                     self.send(m.Pong())
                     continue
+                if isinstance(order, m.Exit):
+                    self._on_end(True)
                 self.is_told_to_stop = isinstance(order, m.Stop)
                 self._orders.put(order)
                 self.on_order()
-        self._exit()
+        self._on_end(False)
 
     def _count_beats(self) -> None:
         while self._silent_beats < _EXIT_AFTER_BEATS:
             time.sleep(BEAT_S)
             self._silent_beats += 1
-        self._exit()
-
-    def _exit(self) -> None:
-        """This takes the members down too, whatever the main thread is waiting for."""
-        try:
-            self._before_exit()
-        finally:
-            os._exit(0)
+        self._on_end(False)

@@ -63,7 +63,11 @@ class Stop(_Message, frozen=True):
     """End the part's processes. It may come at any moment, and is answered with `Idle`."""
 
 
-Order = Ping | Launch | Connect | Save | Proceed | Settle | Stop
+class Exit(_Message, frozen=True):
+    """The allocation is over."""
+
+
+Order = Ping | Launch | Connect | Save | Proceed | Settle | Stop | Exit
 
 
 # From a part

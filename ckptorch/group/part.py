@@ -5,6 +5,7 @@ Its supervisor lasts through recoveries, and runs the usual loop once for each l
 """
 
 import logging
+import os
 import signal
 import socket
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ckptorch.base import host, nfs
+from ckptorch.base.processes import python_command
 from ckptorch.errors import CkptorchError, EngineError
 from ckptorch.group import messages as m
 from ckptorch.group.link import LinkToGroup
@@ -31,6 +33,7 @@ from ckptorch.record.lease import Lease
 from ckptorch.runtime import private_network
 from ckptorch.runtime.processes import JobProcesses, Peers
 from ckptorch.runtime.scratch import Layout, scratch_path
+from ckptorch.runtime.selection import NoEngineError
 from ckptorch.supervisor import files
 from ckptorch.supervisor.allocation import supervise
 from ckptorch.supervisor.outage import explain
@@ -42,6 +45,7 @@ from ckptorch.supervisor.workload import Context, Outcome, SaveResult, Stopped
 
 T = TypeVar("T")
 
+_ORPHAN = "ckptorch.group.orphan"
 _GIVEN_UP = "the cut was given up on another node"
 _TOLD_TO_STOP = Stopped("park")
 
@@ -117,6 +121,8 @@ class Part(SingleJob):
                 return _TOLD_TO_STOP
             if isinstance(error, OSError) and self._others and self._others.has_met:
                 return e.Ended("queued", explain(error))  # Only all together can try again.
+            if isinstance(error, NoEngineError):  # Its advice to use another engine would not help.
+                private_network.check_is_allowed()
             raise
         self._link.send(m.Running(from_copy))
         if checkpoint:
@@ -242,6 +248,17 @@ class _PartLease(Lease):
         return super().is_safe() and self._link.may_run()
 
 
+def _end(directory: Path, node: str, copy: LocalCopy, is_ordered: bool) -> None:
+    """Either way the members go down with this program, whatever its main thread waits for."""
+    try:
+        copy.remove()
+        if not is_ordered:
+            argv = python_command(_ORPHAN, worker_layout.whole_directory(directory), node)
+            os.execv(argv[0], argv)
+    finally:
+        os._exit(0)
+
+
 def main() -> None:
     """The part's supervisor. Its arguments are DIRECTORY NODE."""
     directory, node = Path(sys.argv[1]), sys.argv[2]
@@ -251,7 +268,7 @@ def main() -> None:
     nfs.revalidate_with_parents([directory])
     job = JobDirectory(directory)
     copy = LocalCopy(job)
-    link = LinkToGroup(before_exit=copy.remove)
+    link = LinkToGroup(partial(_end, directory, node, copy))
     while True:
         if not isinstance(launch := link.next_order(), m.Launch):
             continue

@@ -70,7 +70,7 @@ def _carry(workload: Callable[[Context], Workload], context: Context) -> None:
         ended = e.Ended("queued", explain(error)) if ended.exit_code is not None else ended
         journal.state.apply(ended)
     if ended.phase == "queued" and context.allocation:
-        _requeue(context, context.allocation)
+        requeue(job, journal, context.allocation, context.outage)
 
 
 def _must_end(lease: Lease, watcher: StopWatcher, state: State) -> bool:
@@ -119,12 +119,11 @@ def _run_loop(workload: Callable[[Context], Workload], context: Context) -> e.En
         return e.Ended("failed", str(error))
 
 
-def _requeue(context: Context, allocation: Allocation) -> None:
+def requeue(job: JobDirectory, journal: Journal, allocation: Allocation, outage: Outage) -> None:
     """The scheduler's backend sends the request: see its `Allocation.requeue`."""
-    journal = context.journal
-    request = submission_for(context.job, journal.state)
+    request = submission_for(job, journal.state)
     try:
-        scheduler_id = context.outage.wait_out(lambda: allocation.requeue(request))
+        scheduler_id = outage.wait_out(lambda: allocation.requeue(request))
     except (SchedulerError, OSError) as error:
         if allocation.outlook().ending == "cancelled":
             journal.record(e.Ended("cancelled", "Cancelled by the scheduler.", keeps_ticket=True))

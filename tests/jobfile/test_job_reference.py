@@ -58,7 +58,13 @@ def test_every_key_has_a_field_and_every_field_a_key(load):
     ).items():
         is_section = isinstance(value, msgspec.Struct)
         fields |= {f"{name}.{field}" for field in value.__struct_fields__} if is_section else {name}
-    fields -= {"workers.member", "workers.first_nodes", "sweep", "clonable", "options"}  # ckptorch's own.
+    fields -= {
+        "workers.member",
+        "workers.first_nodes",
+        "sweep",
+        "clonable",
+        "options",
+    }  # ckptorch's own.
     assert {name + key.suffix for name, key in CORE_KEYS.items()} == fields | {"profile"}
 
 

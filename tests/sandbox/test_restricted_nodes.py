@@ -9,6 +9,7 @@ import textwrap
 import pytest
 
 from support.jobs import program, wait_for
+from support.nodes import prepare_node
 
 pytestmark = pytest.mark.needs("criu")
 
@@ -25,11 +26,6 @@ def refuse(function, *arguments, **options):
     return call(function, *arguments, **options)
 linux._call = refuse
 """
-
-
-def prepare_node(user, script):
-    drop = "exec setpriv --inh-caps=-all --ambient-caps=-all"
-    user.prefix = ["unshare", "-Ucm", "--keep-caps", "sh", "-ec", f'{script}; {drop} "$@"', "sh"]
 
 
 def take_away(user, feature):

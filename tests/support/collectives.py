@@ -4,6 +4,8 @@ from contextlib import suppress
 
 import psutil
 
+from ckptorch.jobfile.load import load_job
+from ckptorch.record.jobdir import JobDirectory
 from support import workers
 from support.jobs import program
 
@@ -88,3 +90,13 @@ def lose_node_during_a_cut(user, part):
     user.cluster.power_off(hosts(user)[part])
     assert asking.wait() == 70
     assert len(user.events("saved")) == saves
+
+
+def submit_on_one_node(user, command, count=4, leader=None, **keys):
+    """A group of two parts that share this machine, as after `resume --set workers.nodes=1`."""
+    crew = {"count": count, "nodes": 2, "recovery": "group", "leader": leader}
+    keys["checkpoint"] = {"every": "never", **keys.get("checkpoint", {})}
+    spec = load_job(user.dir / user.write_job(command, workers=crew, **keys))
+    JobDirectory.create(user.job_dir(), spec)
+    user.allow(1)
+    user("resume", "job", "--set=workers.nodes=1")

@@ -99,3 +99,9 @@ def assert_identical_across_nodes(user, command, *arguments, **options):
     expected = run_plainly(user, command)
     assert f"step {RESTORES}" in expected
     assert across_nodes(user, command, *arguments, **options) == expected
+
+
+def prepare_node(user, script):
+    """From now on, each command first runs this script, with privileges."""
+    drop = "exec setpriv --inh-caps=-all --ambient-caps=-all"
+    user.prefix = ["unshare", "-Ucm", "--keep-caps", "sh", "-ec", f'{script}; {drop} "$@"', "sh"]

@@ -1,5 +1,6 @@
 """Looking at a job's workers, and killing them."""
 
+import subprocess
 from contextlib import suppress
 
 import psutil
@@ -33,3 +34,26 @@ def kill(user, rank):
 
 def each(status, field):
     return [worker[field] for worker in status["workers"]]
+
+
+def start_plainly(user, command, leader, nodes):
+    """Without ckptorch, a rank on each of these nodes of the user's cluster. The leader is last."""
+    shared = {"WORLD_SIZE": str(len(nodes)), "MASTER_ADDR": user.cluster.address(nodes[0])}
+    shared |= {"MASTER_PORT": "29400", "GLOO_SOCKET_IFNAME": "eth0"}
+    members = [(node, command, {"RANK": str(rank)}) for rank, node in enumerate(nodes)]
+    return [
+        subprocess.Popen(
+            [*user.cluster.prefix(node), *argv],
+            cwd=user.dir,
+            env=user.env | shared | own,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for node, argv, own in members + [(nodes[0], leader, {})] * bool(leader)
+    ]
+
+
+def run_plainly(user, command, leader, nodes):
+    """Each rank's output."""
+    outputs = [each.communicate()[0] for each in start_plainly(user, command, leader, nodes)]
+    return outputs[: len(nodes)]

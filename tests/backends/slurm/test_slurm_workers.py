@@ -48,9 +48,7 @@ def test_ranks_on_two_nodes_save_and_restart_together(slurm_user):
         (user.dir / rank / "gate").symlink_to("../gate")
     command = f"cd $RANK && exec {' '.join(program('stepper', STEPS))}"
     crew = {"count": 2, "nodes": 2, "recovery": "group"}
-    file = user.write_job(command, workers=crew)
-    assert "engine: signal" in user("submit", file, status=2).stderr
-    user("submit", file, "--engine=signal")
+    user.submit(command, engine="signal", workers=crew)
     workers.wait_for_all(user, "step 1", 2)
     warn(user)
     user.wait_for_events("restored")

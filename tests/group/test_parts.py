@@ -1,0 +1,180 @@
+"""The cuts and recoveries of a group with several parts. Here the parts share one machine."""
+
+import sys
+
+import pytest
+
+from ckptorch.group.placement import place
+from support import workers
+from support.collectives import (
+    STEPS,
+    advance,
+    finish_ring,
+    part_process,
+    recover_from,
+    submit_on_one_node,
+)
+from support.jobs import program
+from support.nodes import prepare_node
+from support.store import flip
+
+needs_criu = pytest.mark.needs("criu")
+GIB = 1 << 30
+
+
+def submit_ring(user, **keys):
+    submit_on_one_node(user, program("ring", STEPS), **keys)
+    advance(user, 1)
+
+
+def store_of(user, part):
+    return user.job_dir() / f"workers/part-{part}/checkpoints"
+
+
+def test_a_part_stays_or_takes_an_empty_node_or_shares_the_roomiest():
+    sizes, before = dict.fromkeys("abc", GIB), {"a": "n1", "b": "n2", "c": "n3"}
+    room = {"n1": 3 * GIB, "n3": 4 * GIB}
+    assert place(sizes, {"spare": 0, **room}, before) == before | {"b": "spare"}
+    assert place(sizes, room, before) == before | {"b": "n3"}
+    assert place(sizes, dict.fromkeys(room, 2 * GIB), before) is None
+
+
+@needs_criu
+def test_no_byte_is_lost_or_repeated_over_cuts_deaths_and_rehearsals(user):
+    submit_ring(user, checkpoint={"rehearse": "always"})
+    assert recover_from(user, lambda: workers.kill(user, 0))["number"] is None
+    user("checkpoint", "job")
+    user.wait_for_events("proven")
+    for step in (2, 3):
+        advance(user, step)
+        recover_from(user, lambda step=step: workers.kill(user, step))
+        user.cycle()
+    user("verify", "job")
+    assert user("logs", "job", "--rank=3").stdout == workers.log(user, 3) != ""
+    assert workers.each(finish_ring(user), "deaths") == [1, 0, 1, 1]
+
+
+@needs_criu
+def test_a_part_that_cannot_be_stored_leaves_all_running_on_the_earlier_cut(user):
+    submit_ring(user, checkpoint={"keep": 1})
+    user("checkpoint", "job")
+    advance(user, 2)
+    store_of(user, 1).chmod(0o500)
+    for command in ("checkpoint", "pause"):
+        assert "Permission denied" in user(command, "job", status=70).stderr
+    store_of(user, 1).chmod(0o700)
+    advance(user, 3)
+    assert [path.stem for path in store_of(user, 0).glob("*.manifest")] == ["00000001"]
+    assert recover_from(user, lambda: workers.kill(user, 1))["number"] == 1
+    assert finish_ring(user)["checkpoints"] == 1
+
+
+@needs_criu
+def test_damage_to_one_part_takes_all_back_to_the_cut_before(user):
+    submit_ring(user)
+    user("checkpoint", "job")
+    advance(user, 2)
+    earlier = set(store_of(user, 1).glob("*.pack"))
+    user("pause", "job")
+    flip(*set(store_of(user, 1).glob("*.pack")) - earlier)
+    user("verify", "job", status=70)
+    user("resume", "job")
+    user.wait_for_events("restored")
+    assert [each["state"] for each in user.checkpoints()] == ["good", "bad"]
+    finish_ring(user)
+
+
+@needs_criu
+def test_a_killed_switch_is_recovered(user):
+    submit_ring(user)
+    user("checkpoint", "job")
+    assert "switch" in recover_from(user, part_process(user, 1, "network.switch").kill)["cause"]
+    finish_ring(user)
+
+
+@needs_criu
+def test_parts_whose_ranks_have_finished_are_in_later_cuts(user):
+    command = "echo began; [ $RANK = 3 ] && until [ -e go ]; do sleep 0.05; done; echo ended"
+    submit_on_one_node(user, command, leader="until [ -e go ]; do sleep 0.05; done; echo led")
+    workers.wait_for_all(user, "ended", 3)
+    user.cycle()
+    (user.dir / "go").touch()
+    assert user.wait()["state"] == "completed"
+    assert [workers.log(user, rank) for rank in range(4)] == ["began\nended\n"] * 4
+    assert workers.log(user, "leader") == "led\n"
+
+
+@needs_criu
+def test_a_ranks_own_failure_is_final(user):
+    submit_on_one_node(user, "echo began; [ $RANK = 2 ] || sleep 600; exit 137")
+    assert user.wait()["exit_code"] == 137
+    assert not user.events("setback")
+    user.wait_for_exit_of_processes()
+
+
+CLOSES_EARLY = """
+import os, socket, time
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if os.environ["RANK"] == "0":
+    server = socket.create_server(address)
+    connection = server.accept()[0]
+    connection.setblocking(False)
+    try:
+        while True: connection.send(bytes(1 << 16)); time.sleep(0.001)
+    except BlockingIOError:
+        connection.close()
+else:
+    while (client := socket.socket()).connect_ex(address): time.sleep(0.02)
+print("step 1", flush=True)
+while not os.path.exists("go"): time.sleep(0.02)
+if os.environ["RANK"] == "1": client.makefile("rb").read()
+print("step 2", flush=True)
+time.sleep(600)
+"""
+
+
+@needs_criu
+def test_no_cut_counts_while_a_closed_connection_has_bytes_to_deliver(user):
+    submit_on_one_node(user, [sys.executable, "-c", CLOSES_EARLY], count=2)
+    advance(user, 1, count=2)
+    assert "not yet closed" in " ".join(user("checkpoint", "job", status=70).stderr.split())
+    (user.dir / "go").touch()
+    advance(user, 2, count=2)
+    user("checkpoint", "job")
+
+
+@needs_criu
+def test_an_rdma_device_is_named_at_the_first_save(user):
+    (dev := user.root / "dev").mkdir()
+    prepare_node(
+        user,
+        f"""mount -t tmpfs tmpfs {dev}; mkdir {dev}/shm {dev}/pts {dev}/infiniband
+        for name in null zero urandom infiniband/uverbs0; do touch {dev}/$name; done
+        for name in null zero urandom; do mount --bind /dev/$name {dev}/$name; done
+        mount --rbind {dev} /dev""",
+    )
+    command = "[ $RANK = 3 ] && exec 3</dev/infiniband/uverbs0; echo step 1; exec sleep 600"
+    submit_on_one_node(user, command)
+    advance(user, 1)
+    message = " ".join(user("checkpoint", "job", status=70).stderr.split())
+    assert "/dev/infiniband/uverbs0" in message and "`engine: signal`" in message
+    assert user.status()["state"] == "running"
+
+
+@needs_criu
+@pytest.mark.parametrize("kind", ["net", "user"])
+def test_without_namespaces_a_node_names_signal(user, kind):
+    prepare_node(user, f"echo 0 > /proc/sys/user/max_{kind}_namespaces")
+    submit_on_one_node(user, "true")
+    status = user.wait()
+    assert status["state"] == "failed"
+    assert "no network namespaces" in status["reason"] and "`engine: signal`" in status["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("criu", "slurm")
+def test_without_network_namespaces_submit_names_signal(slurm_user):
+    prepare_node(slurm_user, "echo 0 > /proc/sys/user/max_net_namespaces")
+    file = slurm_user.write_job(workers={"count": 2, "nodes": 2, "recovery": "group"})
+    message = " ".join(slurm_user("submit", file, status=2).stderr.split())
+    assert "no network namespaces" in message and "`engine: signal`" in message
