@@ -1,15 +1,13 @@
 """The switch: a process beside each part of a group, which carries frames to the other parts.
 
-Frames travel over TLS, and both ends must hold the job's key. The switch knows nothing of the
-connections that the frames belong to, and is in no checkpoint. `Switch` in control.py runs it.
+It knows nothing of the connections that the frames belong to, and is in no checkpoint. `Switch` in
+control.py runs it.
 """
 
 import os
 import resource
 import signal
 import socket
-import ssl
-import struct
 import sys
 import threading
 from collections.abc import Callable
@@ -19,10 +17,9 @@ from contextlib import suppress
 from ckptorch.network import frames, interface
 from ckptorch.network.frames import Address
 from ckptorch.network.gateway import Gateway, on_a_thread, relay_name_server
+from ckptorch.network.tunnel import HANDSHAKE_S, Tunnel, tls_context
 from ckptorch.sandbox import init, linux
 
-_LENGTH = struct.Struct("!I")
-_HANDSHAKE_S = 60.0
 _MOST_HANDSHAKES = 16
 _PRIVATE = interface.SUBNET.network_address.packed[: interface.SUBNET.prefixlen // 8]
 
@@ -30,29 +27,18 @@ Frame = tuple[bool, bytes]
 """Whether it is on its way to the members of this part, and its bytes."""
 
 
-def _tls(protocol: "ssl._SSLMethod", key: str) -> ssl.SSLContext:
-    context = ssl.SSLContext(protocol)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.check_hostname = False  # Nobody else has this certificate, and no other is trusted.
-    context.verify_mode = ssl.CERT_REQUIRED
-    context.load_cert_chain(key)
-    context.load_verify_locations(key)
-    return context
-
-
 class _Switch:
     """It holds all frames until the first `release`."""
 
     def __init__(self, wire: socket.socket, key: str, launch: bytes, listen_on: str) -> None:
-        """`launch` tells this launch's switches from any that an earlier one has left."""
         self._gateway = Gateway()
         self._wire = wire
         self._launch = launch
-        self._client = _tls(ssl.PROTOCOL_TLS_CLIENT, key)
-        self._server = _tls(ssl.PROTOCOL_TLS_SERVER, key)
+        self._client = tls_context(key, is_server=False)
+        self._server = tls_context(key, is_server=True)
         self._listener = socket.create_server((listen_on, 0), backlog=socket.SOMAXCONN)
         self._peers: dict[bytes, Address] = {}
-        self._links: dict[bytes, ssl.SSLSocket] = {}
+        self._tunnels: dict[bytes, Tunnel] = {}
         # Sending may wait for a peer that is sending too, so it must never hold up receiving.
         self._inward_lock, self._outward_lock = threading.Lock(), threading.Lock()
         self._held: list[Frame] | None = []
@@ -70,8 +56,8 @@ class _Switch:
         """`peers` has each other part's switch, by that part's address on the private network."""
         self._peers = {socket.inet_aton(address): peer for address, peer in peers.items()}
         with ThreadPoolExecutor(_MOST_HANDSHAKES) as pool:
-            links = pool.map(self._open_link, self._peers.values())
-            self._links = dict(zip(self._peers, links, strict=True))
+            tunnels = pool.map(self._open_tunnel, self._peers.values())
+            self._tunnels = dict(zip(self._peers, tunnels, strict=True))
 
     def hold(self) -> None:
         with self._outward_lock, self._inward_lock:
@@ -106,48 +92,31 @@ class _Switch:
             if self._held is not None:
                 self._held.append((False, frame))
             elif destination in self._peers:
-                link = self._links.pop(destination, None)
-                link = link or self._open_link(self._peers[destination])
-                link.sendall(_LENGTH.pack(len(frame)) + frame)
-                self._links[destination] = link  # Unless it has broken.
+                tunnel = self._tunnels.pop(destination, None)
+                tunnel = tunnel or self._open_tunnel(self._peers[destination])
+                tunnel.send(frame)
+                self._tunnels[destination] = tunnel  # Unless it has broken.
             elif not destination.startswith(_PRIVATE):
                 self._gateway.take(frame)
 
-    # Links. Each carries frames one way, from the switch that opened it.
+    # Tunnels. Each carries frames one way, from the switch that opened it.
 
-    def _open_link(self, peer: Address) -> ssl.SSLSocket:
+    def _open_tunnel(self, peer: Address) -> Tunnel:
         try:
-            link = self._client.wrap_socket(socket.create_connection(peer, _HANDSHAKE_S))
-            if link.recv(len(self._launch)) != self._launch:
-                raise OSError("it belongs to another launch of the job")
-            link.sendall(self._launch)
+            return Tunnel(socket.create_connection(peer, HANDSHAKE_S), self._client, self._launch)
         except OSError as error:
             raise OSError(f"cannot reach port {peer[1]} of {peer[0]}: {error}") from error
-        link.settimeout(None)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return link
 
     def _accept(self) -> None:
         while True:
             with suppress(OSError, RuntimeError):  # Too many strangers are connected just now.
-                on_a_thread(self._read_link, self._listener.accept()[0])
+                on_a_thread(self._read_tunnel, self._listener.accept()[0])
 
-    def _read_link(self, plain: socket.socket) -> None:
-        plain.settimeout(_HANDSHAKE_S)
-        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with (
-            suppress(OSError, struct.error),
-            self._server.wrap_socket(plain, server_side=True) as link,
-            link.makefile("rb") as stream,
-        ):
-            link.sendall(self._launch)
-            if stream.read(len(self._launch)) != self._launch:
-                return
-            link.settimeout(None)
+    def _read_tunnel(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError):
+            tunnel = Tunnel(connection, self._server, self._launch)
             while True:
-                (length,) = _LENGTH.unpack(stream.read(_LENGTH.size))
-                if len(frame := stream.read(length)) == length:
-                    self._pass_inward(frame)
+                self._pass_inward(tunnel.receive())
 
 
 def _must_go_on(work: Callable[..., None], *arguments: object) -> None:
