@@ -38,6 +38,8 @@ class Touched:
     kept: list[str] = field(default_factory=list)
     """Somebody else has changed these."""
     aside: Path | None = None
+    not_empty: list[str] = field(default_factory=list)
+    """Directories that the job had made, and that stay for the sake of somebody else's files."""
 
 
 class FileKeeper:
@@ -235,6 +237,7 @@ class FileKeeper:
             unattributed=named(s for s in undone if s.author == "unknown" and s.status),
             kept=named(step for step in steps if step.verdict.startswith("keep")),
             aside=aside.folder if aside.displaced else None,
+            not_empty=rollback.not_empty,
         )
 
     def _discard_notices(self) -> None:

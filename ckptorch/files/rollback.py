@@ -60,6 +60,8 @@ class Rollback:
         self.changed: set[str] = set()
         self.overtaken: set[str] = set()
         """Left alone, because somebody wrote to them while the rollback was under way."""
+        self.not_empty: list[str] = []
+        """Directories that were to go, but have somebody else's files in them. Children first."""
         self._paths = paths
         self._store = store
         self._file_log = file_log
@@ -105,9 +107,11 @@ class Rollback:
             else:
                 self.overtaken.add(path)
         else:
-            with suppress(OSError):  # Somebody else's files are in it.
+            try:
                 os.rmdir(outside)
                 self.changed.add(path)
+            except OSError:
+                self.not_empty.append(outside)
 
     def _is_as_saved(self, outside: str, entry: Entry) -> bool:
         with suppress(PermissionError), open(outside, "rb") as file:

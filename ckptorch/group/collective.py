@@ -73,7 +73,7 @@ class Collective(Workers):
         for part in self._parts:
             order = m.Launch(self.state.ticket or "", numbers.get(part.name, 0), token, is_local)
             part.launch_on(hosts[part.name], self._steps[hosts[part.name]], order)
-        if ready := self._gather(m.Ready, is_urgent=True):
+        if ready := self._wait_for_rollbacks():
             switches = {address_of(n): (each.host, each.port) for n, each in enumerate(ready)}
             self._send_to_all(m.Connect(switches))
         if not (ready and (running := self._gather(m.Running, is_urgent=True))):
@@ -86,6 +86,17 @@ class Collective(Workers):
             seconds = time.monotonic() - since
             self.journal.record(e.Recovered(e.narrate(cause) or "", checkpoint, seconds, (*read,)))
         return None
+
+    def _wait_for_rollbacks(self) -> list[m.Ready] | None:
+        """A directory that one part has made is empty only once the others have rolled back."""
+        before = None
+        while ready := self._gather(m.Ready, is_urgent=True):
+            left = sum(each.directories_left for each in ready)
+            if left in (0, before):
+                break
+            before = left
+            self._send_to_all(m.RemoveDirectories())
+        return ready
 
     def _place(self, numbers: dict[str, int]) -> dict[str, str] | None:
         sizes = dict(self._peak_bytes)

@@ -32,6 +32,10 @@ class Launch(_Message, frozen=True):
     """All parts are on one node."""
 
 
+class RemoveDirectories(_Message, frozen=True):
+    """Every part is `Ready`, so those that another's files had kept in place may be empty now."""
+
+
 class Connect(_Message, frozen=True):
     """Every part is `Ready`."""
 
@@ -67,7 +71,7 @@ class Exit(_Message, frozen=True):
     """The allocation is over."""
 
 
-Order = Ping | Launch | Connect | Save | Proceed | Settle | Stop | Exit
+Order = Ping | Launch | RemoveDirectories | Connect | Save | Proceed | Settle | Stop | Exit
 
 
 # From a part
@@ -82,6 +86,8 @@ class Ready(_Message, frozen=True):
 
     host: str
     port: int
+    directories_left: int
+    """How many it has not been able to remove."""
 
 
 class Running(_Message, frozen=True):

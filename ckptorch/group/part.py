@@ -9,9 +9,10 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import TypeVar
 
@@ -50,12 +51,20 @@ _GIVEN_UP = "the cut was given up on another node"
 _TOLD_TO_STOP = Stopped("park")
 
 
-def _await(link: LinkToGroup, kind: type[T]) -> T | None:
-    """The next order of this kind, or None if the part is to stop instead."""
+def _await(link: LinkToGroup, *kinds: type[T]) -> T | None:
+    """The next order of these kinds, or None if the part is to stop instead."""
     while not link.is_told_to_stop:
-        if isinstance(order := link.next_order(), kind):
+        if isinstance(order := link.next_order(), kinds):
             return order
     return None
+
+
+def _remove_if_empty(directory: str) -> bool:
+    try:
+        os.rmdir(directory)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
 
 
 class _OtherParts(Peers):
@@ -72,11 +81,16 @@ class _OtherParts(Peers):
         self._frames = Layout(scratch_path(job)).members / "frames.json"
         self._link, self._launch = link, launch
 
-    def before_launch(self) -> None:
+    def before_launch(self, not_empty: Sequence[str]) -> None:
         """No member may run before all have their files back, since it might read another's."""
-        self._link.send(m.Ready(socket.gethostname(), self.switch.port))
-        if not (order := _await(self._link, m.Connect)):
-            raise EngineError("its group was stopped")
+        while True:
+            self._link.send(m.Ready(socket.gethostname(), self.switch.port, len(not_empty)))
+            order = _await(self._link, m.Connect, m.RemoveDirectories)
+            if isinstance(order, m.Connect):
+                break
+            if not order:
+                raise EngineError("its group was stopped")
+            not_empty = list(filterfalse(_remove_if_empty, not_empty))
         self.has_met = True
         here = order.switches.pop(self._address)[0]
         self.switch.connect(

@@ -16,6 +16,10 @@ from ckptorch.record.jobdir import JobDirectory
 T = TypeVar("T")
 
 _SUPERVISOR = "ckptorch.group.part"
+_REPEATED_REPLIES: dict[type, tuple[type, ...]] = {
+    m.RemoveDirectories: (m.Ready,),
+    m.Save: (m.Captured, m.Stored),
+}
 
 
 class PartHandle(Member):
@@ -52,9 +56,8 @@ class PartHandle(Member):
         self.send(order)
 
     def send(self, order: m.Order) -> None:
-        if isinstance(order, m.Save):
-            for kind in (m.Captured, m.Stored):
-                self._replies.pop(kind, None)
+        for kind in _REPEATED_REPLIES.get(type(order), ()):
+            self._replies.pop(kind, None)
         if self._link and self.is_running and not self._told:
             self._link.send(order)
 

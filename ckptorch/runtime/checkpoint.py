@@ -162,7 +162,8 @@ class Checkpointer:
         """Undo what an earlier start wrote, `report` that, and start."""
         # State that is there before the very first start is the user's, and stays.
         target = Target(globs=self._state_globs if self._job.stdout.exists() else ())
-        report(self._files.roll_back(target, self._files.plan(target, choice)))
+        report(touched := self._files.roll_back(target, self._files.plan(target, choice)))
+        self._processes.peers.before_launch(touched.not_empty)
         self._processes.start()
         self._files.watch()
 
@@ -197,7 +198,8 @@ class Checkpointer:
         with self._transferring("restoring", image.size):
             steps = self._files.plan(target, choice, sandbox=sandbox)
             before_changes()
-            report(self._files.roll_back(target, steps))
+            report(touched := self._files.roll_back(target, steps))
+            self._processes.peers.before_launch(touched.not_empty)
             try:
                 self._processes.restore(image, _time_limit(image.size), origin.saved.run_s)
             except EngineError:

@@ -1,7 +1,7 @@
 """A job's processes under an engine, from one start or restore until they end."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
@@ -41,8 +41,8 @@ class EngineSetup:
 class Peers:
     """Is told of each step of a job that has to keep in step with others. Most jobs have none."""
 
-    def before_launch(self) -> None:
-        """The job's files are rolled back, and it is about to be started or restored."""
+    def before_launch(self, not_empty: Sequence[str]) -> None:
+        """The job's files are rolled back, but for the directories that were `not_empty`."""
 
     def before_freeze(self) -> None:
         pass
@@ -81,13 +81,11 @@ class JobProcesses:
         self._has_warned = False
 
     def start(self) -> None:
-        self.peers.before_launch()
         self._session.start()
         self.peers.on_running()
         self._began = time.monotonic()
 
     def restore(self, image: ImageSource, timeout: float, earlier_run_s: float) -> None:
-        self.peers.before_launch()
         with self.gpus.restoring(image.size) if self.gpus else nullcontext():
             self._session.restore(image, timeout)
         self.peers.on_running()

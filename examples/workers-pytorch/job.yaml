@@ -1,5 +1,5 @@
 # Needs: pip install torch numpy
-# For two nodes: --set engine=signal --set workers.nodes=2
+# For two nodes: --set workers.nodes=2
 name: distributed
 command: [python3, train.py, "20000"] # steps
 workers: {count: 2, recovery: group}

@@ -1,7 +1,7 @@
 """Trains with torch.distributed for the given number of steps.
 
 Under criu it needs no saving of its own. The lines that mention `STATE` or `asked` are for
-`engine: signal`, which a group on several nodes needs.
+`engine: signal`, which a group with GPUs or RDMA needs.
 """
 
 import hashlib

@@ -104,6 +104,58 @@ def test_parts_whose_ranks_have_finished_are_in_later_cuts(user):
     assert workers.log(user, "leader") == "led\n"
 
 
+NESTED = """
+wait_for() { until [ -e $1 ]; do sleep 0.02; done; }
+echo step 1; wait_for go
+if [ $RANK = 0 ]; then mkdir a; wait_for a/b; mkdir a/b/c; else wait_for a; mkdir a/b; fi
+wait_for a/b/c; echo $RANK >>a/b/c/$RANK; echo step 2; wait_for end
+"""
+
+
+@needs_criu
+def test_directories_that_hold_the_files_of_several_parts_are_rolled_back(user):
+    submit_on_one_node(user, ["sh", "-ec", NESTED], count=2)
+    advance(user, 1, count=2)
+    user("checkpoint", "job")
+    (user.dir / "go").touch()
+    for rank in (0, 1):
+        advance(user, 2, count=2)
+        (user.dir / "go").unlink()
+        recover_from(user, lambda rank=rank: workers.shell_of(user, rank).kill())
+        assert not (user.dir / "a").exists()
+        (user.dir / "go").touch()
+    (user.dir / "end").touch()
+    assert user.wait()["state"] == "completed"
+    assert [(user.dir / f"a/b/c/{rank}").read_text() for rank in "01"] == ["0\n", "1\n"]
+
+
+ASK_NAME_SERVER = """
+import socket
+with socket.socket(type=socket.SOCK_DGRAM) as client:
+    client.sendto(b"who?", ("127.0.0.53", 53))
+    print(client.recvfrom(99))
+"""
+NAME_SERVER = """
+import socket, subprocess, sys, threading
+server = socket.socket(type=socket.SOCK_DGRAM)
+server.bind(("127.0.0.53", 53))
+def serve():
+    while True: server.sendto(b"me", server.recvfrom(99)[1])
+threading.Thread(target=serve, daemon=True).start()
+sys.exit(subprocess.call(["setpriv", "--inh-caps=-all", "--ambient-caps=-all", *sys.argv[1:]]))
+"""
+
+
+@needs_criu
+def test_members_reach_a_name_server_on_the_nodes_loopback(user):
+    (settings := user.root / "resolv.conf").write_text("nameserver 127.0.0.53\n")
+    script = f'ip link set lo up; mount --bind {settings} /etc/resolv.conf; exec "$@"'
+    user.prefix = ["unshare", "-Ucmn", "--keep-caps", "sh", "-ec", script, "sh"]
+    user.prefix += [sys.executable, "-c", NAME_SERVER]
+    submit_on_one_node(user, [sys.executable, "-c", ASK_NAME_SERVER], "--wait", count=2)
+    assert workers.log(user, 1) == "(b'me', ('127.0.0.53', 53))\n"
+
+
 @needs_criu
 def test_a_ranks_own_failure_is_final(user):
     submit_on_one_node(user, "echo began; [ $RANK = 2 ] || sleep 600; exit 137")

@@ -92,11 +92,11 @@ def lose_node_during_a_cut(user, part):
     assert len(user.events("saved")) == saves
 
 
-def submit_on_one_node(user, command, count=4, leader=None, **keys):
+def submit_on_one_node(user, command, *options, count=4, leader=None, **keys):
     """A group of two parts that share this machine, as after `resume --set workers.nodes=1`."""
     crew = {"count": count, "nodes": 2, "recovery": "group", "leader": leader}
     keys["checkpoint"] = {"every": "never", **keys.get("checkpoint", {})}
     spec = load_job(user.dir / user.write_job(command, workers=crew, **keys))
     JobDirectory.create(user.job_dir(), spec)
     user.allow(1)
-    user("resume", "job", "--set=workers.nodes=1")
+    user("resume", "job", "--set=workers.nodes=1", *options)

@@ -111,6 +111,7 @@ class GuestJob:
         logs = (
             ".ckptorch/job/ckptorch.log .ckptorch/job/std* .ckptorch/job/*.out /var/log/slurm.log"
         )
+        logs += " .ckptorch/job/workers/part-*/ckptorch.log"
         return self.run(f"tail -n 25 {logs}; squeue; sinfo", check=False, user="root").stdout
 
     def assert_same_as_uninterrupted(self, command):

@@ -25,6 +25,15 @@ def process_of(user, rank):
     return None
 
 
+def shell_of(user, rank):
+    """For a worker whose command is a shell."""
+    for process in user.processes():
+        with suppress(psutil.Error):
+            if process.environ().get("RANK") == str(rank) and process.name() == "sh":
+                return process
+    return None
+
+
 def kill(user, rank):
     """Returns once the death is on record."""
     deaths = len(user.events("setback"))
