@@ -32,7 +32,13 @@ from ckptorch.supervisor.workload import Context, Outcome, SaveResult, Stopped
 
 T = TypeVar("T")
 
-_NO_ROOM = "The nodes that the job has left have too little memory for all its workers."
+_NO_ROOM = "Too few nodes are left, or with too little memory, for all of the job's workers."
+_SHARED_FILES = (
+    "Workers that began on different nodes count as somebody else to each other. If they write "
+    "to one file, list it in checkpoint.ignore."
+)
+_PATIENCE_S = 30.0
+_STORAGE_NAP_S = 0.5
 
 
 class Collective(Workers):
@@ -50,7 +56,7 @@ class Collective(Workers):
         ]
         super().__init__(context, self._parts)
         worker_layout.link_logs_of_parts(job, workers)
-        key.provide(job.path)
+        key.renew(job.path)
         self._room = dict.fromkeys(self._steps, host.memory_headroom())
         self._peak_bytes = {part.name: 0 for part in self._parts}
         self._recovering: tuple[e.Setback, float] | None = None
@@ -61,6 +67,7 @@ class Collective(Workers):
     def launch(self, checkpoint: int | None) -> Outcome | None:
         began, self._origin = time.monotonic(), checkpoint
         self._setback: e.Setback | None = None
+        self.unfit = None
         self._leader_must_end_at: float | None = None
         numbers = self.state.checkpoints[checkpoint].saved.members if checkpoint else {}
         if not (hosts := self._place(numbers)):
@@ -131,7 +138,7 @@ class Collective(Workers):
         self.follow_members()
         if self._is_broken():
             return self._wind_up()
-        replies = filter(None, (part.reply(m.Finished) for part in self._parts))
+        replies = list(filter(None, (part.reply(m.Finished) for part in self._parts)))
         unfinished = {*worker_layout.members(self._workers)}.difference(
             *(each.members for each in replies)
         )
@@ -141,7 +148,9 @@ class Collective(Workers):
         self._leader_must_end_at = self._leader_must_end_at or now + worker_layout.LEADERS_GRACE_S
         if unfinished and now < self._leader_must_end_at:
             return None
-        return e.Ended("completed", exit_code=0)
+        if is_doubtful := any(each.after_memory_kill for each in replies):
+            self.journal.warn(retry.COMPLETED_AFTER_MEMORY_KILL)
+        return e.Ended("completed", exit_code=0, out_of_memory=is_doubtful)
 
     def measure(self) -> SaveCost:
         for part in self._parts:
@@ -169,11 +178,17 @@ class Collective(Workers):
             result, may_retry = self._cut(stop, on_durable)
             if result.number or result.outcome:
                 return result
+            if result.may_pass and stop() == "deadline" and self._has_time_left():
+                time.sleep(_STORAGE_NAP_S)
+                continue
             allowed = saving.allowed_tries(self.spec, took_s=time.monotonic() - began)
             if not may_retry or tries >= allowed or self.watcher.is_past_deadline():
                 self.journal.record(e.Setback("save", result.error or NOT_ALL_SAVED))
                 return result
             time.sleep(0.05 * tries)
+
+    def _has_time_left(self) -> bool:
+        return self.watcher.deadline is not None and not self._ping().is_out_of_time
 
     def _cut(
         self, stop: Callable[[], Stop | None], on_durable: Callable[[int], None]
@@ -220,53 +235,77 @@ class Collective(Workers):
             keep = tuple(cut[part.name] for cut in cuts.values())
             part.send(m.Settle(keep, newest.get(part.name), runs_on))
         if not runs_on:
-            self.wait_until(self._have_all_ended)
+            self._wait_for_all_to_end()
 
     # Ending
 
     def close(self) -> None:
         for part in self._parts:
             part.tell("stop")
-        self.wait_until(self._have_all_ended)
+        self._wait_for_all_to_end()
 
     def shut_down(self) -> None:
         for part in self._parts:
-            part.hang_up()
+            part.dismiss()
         super().close()
 
-    def _have_all_ended(self) -> bool:
-        """Only a part that is to be launched again has to be waited for until it counts as lost."""
-        busy = [part for part in self._parts if part.is_running]
-        return not busy or (all(part.has_exited for part in busy) and self.watcher.must_stop())
+    def _wait_for_all_to_end(self) -> None:
+        """One that is stuck, as on storage that fails, loses its supervisor."""
+
+        def have_ended() -> bool:
+            busy = [part for part in self._parts if part.is_running]
+            # Only a part that is to be launched again has to count as lost first.
+            return not busy or (all(part.has_exited for part in busy) and self.watcher.must_stop())
+
+        self.wait_until(have_ended, _PATIENCE_S)
+        for part in self._parts:
+            if part.is_running and not part.has_exited:
+                part.dismiss()
+        self.wait_until(have_ended)
 
     def _is_broken(self) -> bool:
         return any(not p.is_running or p.has_exited or p.reply(m.Failing) for p in self._parts)
 
     def _wind_up(self) -> Outcome:
-        """End all parts, and return the cause. A death makes others fail, so it comes first."""
+        """End all parts, and return the cause."""
         since = time.monotonic()
         if any(part.is_lost for part in self._parts):
             since -= LOST_AFTER_BEATS * BEAT_S
         first = next((part for part in self._parts if not part.is_running), self._parts[0])
         self.close()
-        signalled = (p.has_exited or (p.ended and p.ended.keeps_ticket) for p in self._parts)
-        if any(signalled) and (stop := self.watcher.stop_that_explains_an_exit()):
+        signalled = [p for p in self._parts if p.has_exited or (p.ended and p.ended.keeps_ticket)]
+        if signalled and (stop := self.watcher.stop_that_explains_an_exit()):
             return Stopped(stop)
         for part in self._parts:
             if idle := part.reply(m.Idle):
                 self._room[part.node] = idle.free_bytes
-        *others, cause = self._new_losses() or [self.unfit or self._setback]
-        self.journal.record(*filter(None, others))
+        # Each of these can bring about those after it, so the first that there is is the cause.
+        causes = [
+            *self._lost_nodes(),
+            self._setback,
+            *(e.Setback("crash", part.why_ended(), host=part.node) for part in signalled),
+            self.unfit,
+        ]
+        cause = next(filter(None, causes), None)
         if not cause and (failure := self.first_failure()):
-            return failure
+            reason = f"{failure.reason} {_SHARED_FILES}" if failure.conflicts else failure.reason
+            return replace(failure, reason=reason)
         cause = cause or e.Setback("crash", first.why_ended(), host=first.node)
-        if cause.kind in ("crash", "restore", "damage"):
+        if cause.kind == "lost":
+            self.journal.record(*self._lost_nodes()[1:])  # The loop records the first.
+        elif cause is self._setback:
             cause = replace(cause, number=self._origin)
         self._recovering = self._recovering or (cause, since)
         return cause
 
-    def _new_losses(self) -> list[e.Setback | None]:
-        lost = {part.node: part.why_ended() for part in self._parts if part.is_lost}
+    def _lost_nodes(self) -> list[e.Setback]:
+        """Not one whose supervisor has exited on an order, and not this very node."""
+        here = next(iter(self._steps))
+        lost = {
+            part.node: part.why_ended()
+            for part in self._parts
+            if part.is_lost and not (part.has_exited and (part.is_dismissed or part.node == here))
+        }
         return [e.Setback("lost", reason, host=node) for node, reason in lost.items()]
 
     # Talking to all parts

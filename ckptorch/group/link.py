@@ -27,6 +27,7 @@ _HOLD_AFTER_S = 5.0
 _EXIT_AFTER_BEATS = 8
 LOST_AFTER_BEATS = 10
 _BEATS_TO_START = 120
+_BEATS_WITHOUT_STORAGE = 120
 _EXIT_S = 20.0
 
 
@@ -70,6 +71,7 @@ class LinkToPart(_Link):
         self._ping, self._wake = ping, wake
         self._replies: queue.SimpleQueue[m.Reply] = queue.SimpleQueue()
         self._answered = threading.Event()
+        self._has_storage = True
         for work in (self._read, self._beat):
             threading.Thread(target=work, daemon=True).start()
 
@@ -98,6 +100,7 @@ class LinkToPart(_Link):
         with self._process.stdout as lines:
             for reply in _messages(lines, m.Reply):
                 if isinstance(reply, m.Pong):
+                    self._has_storage = reply.has_storage
                     self._answered.set()
                 else:
                     self._replies.put(reply)
@@ -105,10 +108,14 @@ class LinkToPart(_Link):
 
     def _beat(self) -> None:
         """Each ping waits for the last one's answer, so a part that cannot answer gets no more."""
-        beats_left = _BEATS_TO_START
+        beats_left, without_storage = _BEATS_TO_START, 0
         while beats_left:
             self._answered.clear()
-            self.send(self._ping())
+            ping = self._ping()
+            # A node that alone cannot reach the storage would hold all others up for good.
+            without_storage = without_storage + 1 if ping.may_run and not self._has_storage else 0
+            if without_storage < _BEATS_WITHOUT_STORAGE:
+                self.send(ping)
             while beats_left and not self._answered.wait(BEAT_S):
                 has_exited = self.exit_status is not None
                 beats_left = (min(beats_left, LOST_AFTER_BEATS) if has_exited else beats_left) - 1
@@ -131,8 +138,9 @@ class LinkToGroup(_Link):
         self.is_told_to_stop = False
         """Since the last `Launch`."""
         self.is_out_of_time = False
+        self.has_storage: Callable[[], bool] = lambda: True
         self.on_order: Callable[[], None] = lambda: None
-        """Called on another thread."""
+        """Both are called on another thread."""
         self._on_end = on_end
         self._orders: queue.SimpleQueue[m.Order] = queue.SimpleQueue()
         self._may_run_until = 0.0
@@ -153,7 +161,7 @@ class LinkToGroup(_Link):
                 if isinstance(order, m.Ping):
                     self._silent_beats, self.is_out_of_time = 0, order.is_out_of_time
                     self._may_run_until = time.monotonic() + _HOLD_AFTER_S * order.may_run
-                    self.send(m.Pong())
+                    self.send(m.Pong(self.has_storage()))
                     continue
                 if isinstance(order, m.Exit):
                     self._on_end(True)

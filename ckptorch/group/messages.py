@@ -78,7 +78,8 @@ Order = Ping | Launch | RemoveDirectories | Connect | Save | Proceed | Settle | 
 
 
 class Pong(_Message, frozen=True):
-    pass
+    has_storage: bool
+    """False while its own lease cannot be renewed, and its members are held still for that."""
 
 
 class Ready(_Message, frozen=True):
@@ -110,6 +111,7 @@ class Stored(_Message, frozen=True):
 class Finished(_Message, frozen=True):
     members: tuple[str, ...]
     """All of its members that have exited with status 0."""
+    after_memory_kill: bool
 
 
 class Failing(_Message, frozen=True):

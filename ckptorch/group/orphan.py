@@ -20,16 +20,17 @@ from ckptorch.supervisor.outage import Outage
 
 def _requeue_if_unsupervised(job: JobDirectory, node: str) -> None:
     journal = job.journal()
-    state, allocations = journal.state, journal.state.allocations
+    state, granted = journal.state, (journal.state.allocations, journal.state.scheduler_id)
     if node == state.host or not state.scheduler:  # Its end on a live node ends the allocation.
         return
     # A supervisor that lives goes on renewing the lease. Then it is this node that is cut off.
     with Lease(job.path, "control", wait_s=1.5 * STALE_S):
         journal.catch_up()
-        is_left = state.phase == "running" and state.host not in state.lost_hosts
+        is_left = state.phase == "running" and (state.allocations, state.scheduler_id) == granted
         allocation = registry.scheduler(state.scheduler).enclosing_allocation(job.spec)
-        if allocation and is_left and state.allocations == allocations:
-            journal.record(e.Setback("lost", "it ran the job's supervisor", host=state.host))
+        if allocation and is_left:
+            if state.host not in state.lost_hosts:  # Another survivor may have been quicker.
+                journal.record(e.Setback("lost", "it ran the job's supervisor", host=state.host))
             requeue(job, journal, allocation, Outage())
 
 

@@ -9,8 +9,9 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 from itertools import filterfalse
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import TypeVar
 
 from ckptorch.base import host, nfs
 from ckptorch.base.processes import python_command
-from ckptorch.errors import CkptorchError, EngineError
+from ckptorch.errors import CkptorchError, EngineError, UnfitNodeError
 from ckptorch.group import messages as m
 from ckptorch.group.link import LinkToGroup
 from ckptorch.group.local_copy import LocalCopy
@@ -37,8 +38,10 @@ from ckptorch.runtime.scratch import Layout, scratch_path
 from ckptorch.runtime.selection import NoEngineError
 from ckptorch.supervisor import files
 from ckptorch.supervisor.allocation import supervise
+from ckptorch.supervisor.memory_kills import MemoryKills
 from ckptorch.supervisor.outage import explain
 from ckptorch.supervisor.retry import Stop
+from ckptorch.supervisor.save_timing import SaveCost
 from ckptorch.supervisor.saving import SaveCalledOffError
 from ckptorch.supervisor.single_job import HELD, SingleJob
 from ckptorch.supervisor.stop_watcher import WARNING
@@ -48,6 +51,7 @@ T = TypeVar("T")
 
 _ORPHAN = "ckptorch.group.orphan"
 _GIVEN_UP = "the cut was given up on another node"
+_LONGEST_DELIVERY_S = 300.0
 _TOLD_TO_STOP = Stopped("park")
 
 
@@ -67,6 +71,18 @@ def _remove_if_empty(directory: str) -> bool:
     return True
 
 
+@contextmanager
+def _blaming_the_node() -> Iterator[None]:
+    """An `EngineError` would count against the checkpoint."""
+    try:
+        yield
+    except EngineError as error:
+        raise UnfitNodeError(
+            f"It cannot join the job's private network: {error}. If the site keeps nodes from "
+            "connecting to each other, set `engine: signal` and let the ranks save themselves."
+        ) from error
+
+
 class _OtherParts(Peers):
     """Keeps this part's processes in step with the others', through the switch and the link."""
 
@@ -74,7 +90,11 @@ class _OtherParts(Peers):
         self, job: JobDirectory, processes: JobProcesses, link: LinkToGroup, launch: m.Launch
     ) -> None:
         key_file = worker_layout.whole_directory(job.path) / key.FILE
-        self.switch = Switch(processes.container, key_file, launch.token, is_local=launch.is_local)
+        key_file.open().close()  # An error of the storage is not to be taken for the node's.
+        with _blaming_the_node():
+            self.switch = Switch(
+                processes.container, key_file, launch.token, is_local=launch.is_local
+            )
         self.has_met = False
         self._container = processes.container
         self._address = address_of(worker_layout.part_number(job.spec))
@@ -93,12 +113,12 @@ class _OtherParts(Peers):
             not_empty = list(filterfalse(_remove_if_empty, not_empty))
         self.has_met = True
         here = order.switches.pop(self._address)[0]
-        self.switch.connect(
-            {
-                address: ("127.0.0.1" if node == here else node, port)
-                for address, (node, port) in order.switches.items()
-            }
-        )
+        peers = {
+            address: ("127.0.0.1" if node == here else node, port)
+            for address, (node, port) in order.switches.items()
+        }
+        with _blaming_the_node():
+            self.switch.connect(peers)
         if self._launch.number:
             self.switch.restore_frames(self._frames)
 
@@ -112,6 +132,10 @@ class _OtherParts(Peers):
     def on_running(self) -> None:
         self.switch.release()
 
+    def is_delivering(self) -> bool:
+        """In this order, which is the way that the bytes take."""
+        return private_network.is_sending_outside(self._container) or self.switch.is_delivering()
+
 
 class Part(SingleJob):
     def __init__(
@@ -122,6 +146,8 @@ class Part(SingleJob):
         self._others: _OtherParts | None = None
         self._save_order: m.Save | None = None
         self._finished: tuple[str, ...] = ()
+        self._deliver_until: float | None = None
+        self._memory_kills = MemoryKills()
         link.on_order = self._on_order
 
     def launch(self, checkpoint: int | None) -> Outcome | None:
@@ -152,11 +178,16 @@ class Part(SingleJob):
 
     def poll(self) -> Outcome | None:
         try:
-            if not (outcome := super().poll()):
-                self._follow_members()
+            outcome = super().poll()
         except EngineError:
             self._link.send(m.Failing())
             raise
+        try:
+            if not outcome:
+                self._follow_members()
+        except EngineError:
+            if not self._link.is_told_to_stop:  # That is why the switch has ended.
+                raise
         if self._link.is_told_to_stop:
             return outcome or _TOLD_TO_STOP
         if not self._save_order and isinstance(order := self._link.next_order(wait=False), m.Save):
@@ -167,6 +198,10 @@ class Part(SingleJob):
                 f"made in checkpoint.scratch: {failure}."
             )
         return outcome
+
+    def measure(self) -> SaveCost:
+        self._memory_kills.look()
+        return super().measure()
 
     def wants_save(self, *, is_due: bool, is_requested: bool) -> bool:
         return self._save_order is not None
@@ -234,13 +269,17 @@ class Part(SingleJob):
 
     def _follow_members(self) -> None:
         assert self._others and self._processes.group
-        if not self._link.is_told_to_stop:
-            self._others.switch.check()
-        finished = self._processes.group.finished()
+        self._others.switch.check()
+        if (finished := self._processes.group.finished()) == self._finished:
+            return
+        # A kernel goes on sending for a program that has exited, but the switch ends with the job.
+        self._deliver_until = self._deliver_until or time.monotonic() + _LONGEST_DELIVERY_S
+        if self._others.is_delivering() and time.monotonic() < self._deliver_until:
+            return
         # A member may exit with 0 because of the scheduler's signal, which comes here a bit later.
-        if finished != self._finished and not self.watcher.stop_that_explains_an_exit():
-            self._finished = finished
-            self._link.send(m.Finished(finished))
+        if not self.watcher.stop_that_explains_an_exit():
+            self._finished, self._deliver_until = finished, None
+            self._link.send(m.Finished(finished, self._memory_kills.is_recent()))
 
     def _is_out_of_time(self) -> bool:
         return self._link.is_out_of_time or self._link.is_told_to_stop
@@ -257,6 +296,10 @@ class _PartLease(Lease):
     def __init__(self, job: JobDirectory, link: LinkToGroup) -> None:
         super().__init__(job.path, "allocation", supersedes=lambda: True)
         self._link = link
+
+    def __enter__(self) -> Lease:
+        self._link.has_storage = super().is_safe
+        return super().__enter__()
 
     def is_safe(self) -> bool:
         return super().is_safe() and self._link.may_run()
@@ -296,4 +339,5 @@ def main() -> None:
             supervise(job, None, Step(node), admit, lease=_PartLease(job, link), workload=workload)
         except (CkptorchError, OSError) as error:
             log.error("%s", error)
+        link.has_storage = lambda: True
         link.send(m.Idle(host.memory_headroom()))

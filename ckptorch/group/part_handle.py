@@ -30,6 +30,9 @@ class PartHandle(Member):
         self._ping, self._wake = ping, wake
         self._link: LinkToPart | None = None
         self._replies: dict[type, m.Reply] = {}
+        self._number = 0
+        self.is_dismissed = False
+        """Its supervisor has been told to exit."""
 
     @property
     def title(self) -> str:
@@ -46,13 +49,14 @@ class PartHandle(Member):
 
     def launch_on(self, node: str, step: Sequence[str], order: m.Launch) -> None:
         """A supervisor that is on this node already stays."""
-        if node != self.node or not self._link:
+        if node != self.node or not self._link or self.is_lost or self.is_dismissed:
             self.close()
             argv = [*step, *python_command(_SUPERVISOR, self.job.path, node)]
             self._link = LinkToPart(argv, self.job.log, self._ping, self._wake)
         self.journal.catch_up()  # What a lost supervisor wrote last is no news of this launch.
         self.node, self.events, self.is_running = node, [], True
-        self._replies, self._told = {}, set()
+        self._replies, self._told, self._number = {}, set(), order.number
+        self.is_dismissed = False
         self.send(order)
 
     def send(self, order: m.Order) -> None:
@@ -75,11 +79,13 @@ class PartHandle(Member):
         for reply in self._link.replies() if self._link else ():
             self._replies[type(reply)] = reply
             self._quiet_since = time.monotonic()  # So that its journal is read now.
-        return super().look()
+        return [event for event in super().look() if not self._is_about_other_checkpoint(event)]
 
     def why_ended(self) -> str:
         if self.ended:
             return self.ended.reason or "it was stopped"
+        if self.is_dismissed:
+            return f"it did not stop when told to, and last said: {log_tail(self.job.log, 1)}"
         if self._link and self._link.exit_status is not None:
             how = describe_status(self._link.exit_status)
             return f"its supervisor {how}, and last said: {log_tail(self.job.log, 1)}"
@@ -90,7 +96,8 @@ class PartHandle(Member):
     def attribute(self, setback: e.Setback) -> e.Setback:
         return replace(setback, number=None, host=self.node)  # It names the worker, if any.
 
-    def hang_up(self) -> None:
+    def dismiss(self) -> None:
+        self.is_dismissed = True
         if self._link:
             self._link.hang_up()
 
@@ -98,6 +105,10 @@ class PartHandle(Member):
         if self._link:
             self._link.close()
         self._link = None
+
+    def _is_about_other_checkpoint(self, event: e.Event) -> bool:
+        is_damage = isinstance(event, e.Setback) and event.kind == "damage"
+        return is_damage and getattr(event, "number", None) not in (None, self._number)
 
     def _is_busy(self) -> bool:
         return not self.is_lost and self.reply(m.Idle) is None

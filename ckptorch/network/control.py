@@ -69,6 +69,10 @@ class Switch:
     def restore_frames(self, path: Path) -> None:
         self._saved = durable.decode(path.read_bytes(), _Held, FORMAT, path).frames
 
+    def is_delivering(self) -> bool:
+        """Whether it has bytes for another machine, of a connection that a member has closed."""
+        return bool(self._call("is_delivering"))
+
     def check(self) -> None:
         if (status := self._process.poll()) is not None:
             raise EngineError(f"the switch of its private network {describe_status(status)}")

@@ -8,12 +8,9 @@ from ckptorch.base.durable import write_atomically
 FILE = "network-key-1.pem"
 
 
-def provide(directory: Path) -> Path:
-    """Make the key in the job's directory, unless it is there. Only its owner can read it."""
-    path = directory / FILE
-    if not path.exists():
-        write_atomically(path, _new_key())
-    return path
+def renew(directory: Path) -> None:
+    """No checkpoint depends on it, so each allocation has its own. Only its owner can read it."""
+    write_atomically(directory / FILE, _new_key())
 
 
 def _new_key() -> bytes:

@@ -66,6 +66,9 @@ class _Switch:
     def held(self) -> list[Frame]:
         return list(self._held or ())
 
+    def is_delivering(self) -> bool:
+        return self._gateway.is_delivering()
+
     def release(self, earlier: list[Frame]) -> None:
         with self._outward_lock, self._inward_lock:
             held, self._held = [*earlier, *(self._held or ())], None

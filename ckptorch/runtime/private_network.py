@@ -6,7 +6,7 @@ from ipaddress import ip_address
 from ckptorch.errors import EngineError, UnfitNodeError
 from ckptorch.network import interface
 from ckptorch.sandbox.container import Container, NamespaceError
-from ckptorch.sdk.open_resources import TcpState, tcp_table
+from ckptorch.sdk.open_resources import Address, TcpState, tcp_table
 
 # In these states a connection has bytes to deliver, or a peer that takes it for established.
 _UNSETTLED = (
@@ -40,11 +40,22 @@ def check_is_allowed() -> None:
 
 def check_is_settled(container: Container) -> None:
     """The part must be frozen. An image has only the connections that a process has open."""
-    for row in tcp_table(container.root.parent):
-        is_private = ip_address(row.remote[0]) in interface.SUBNET
-        if is_private and not row.inode and row.state in _UNSETTLED:
-            peer = f"{row.remote[0]}:{row.remote[1]}"
-            raise EngineError(f"a connection to {peer} was not yet accepted, or not yet closed")
+    for host, port in _peers_of_unsettled_connections(container):
+        if ip_address(host) in interface.SUBNET:
+            raise EngineError(
+                f"a connection to {host}:{port} was not yet accepted or closed"
+            )
+
+
+def is_sending_outside(container: Container) -> bool:
+    """Whether a member has closed a connection to another machine, with bytes left to send."""
+    peers = (ip_address(host) for host, _ in _peers_of_unsettled_connections(container))
+    return any(not peer.is_loopback and peer not in interface.SUBNET for peer in peers)
+
+
+def _peers_of_unsettled_connections(container: Container) -> list[Address]:
+    table = tcp_table(container.root.parent)
+    return [row.remote for row in table if not row.inode and row.state in _UNSETTLED]
 
 
 def _forbidden(cause: str) -> UnfitNodeError:

@@ -147,6 +147,7 @@ def test_members_reach_other_machines(user):
             advance(user, 2, count=2)
             requeue_onto(user, "n3", "n4")
             assert user.wait()["state"] == "completed"
+            assert [int(server.stdout.readline()) for _ in range(2)] == [12_000_000] * 2
         finally:
             server.kill()
     for rank in (0, 1):

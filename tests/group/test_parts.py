@@ -1,10 +1,13 @@
 """The cuts and recoveries of a group with several parts. Here the parts share one machine."""
 
+import os
+import signal
 import sys
 
 import pytest
 
 from ckptorch.group.placement import place
+from ckptorch.record.lease import current_owner
 from support import workers
 from support.collectives import (
     STEPS,
@@ -19,6 +22,7 @@ from support.nodes import prepare_node
 from support.store import flip
 
 needs_criu = pytest.mark.needs("criu")
+slow = pytest.mark.slow
 GIB = 1 << 30
 
 
@@ -39,6 +43,7 @@ def test_a_part_stays_or_takes_an_empty_node_or_shares_the_roomiest():
     assert place(sizes, dict.fromkeys(room, 2 * GIB), before) is None
 
 
+@slow
 @needs_criu
 def test_no_byte_is_lost_or_repeated_over_cuts_deaths_and_rehearsals(user):
     submit_ring(user, checkpoint={"rehearse": "always"})
@@ -54,6 +59,7 @@ def test_no_byte_is_lost_or_repeated_over_cuts_deaths_and_rehearsals(user):
     assert workers.each(finish_ring(user), "deaths") == [1, 0, 1, 1]
 
 
+@slow
 @needs_criu
 def test_a_part_that_cannot_be_stored_leaves_all_running_on_the_earlier_cut(user):
     submit_ring(user, checkpoint={"keep": 1})
@@ -69,6 +75,7 @@ def test_a_part_that_cannot_be_stored_leaves_all_running_on_the_earlier_cut(user
     assert finish_ring(user)["checkpoints"] == 1
 
 
+@slow
 @needs_criu
 def test_damage_to_one_part_takes_all_back_to_the_cut_before(user):
     submit_ring(user)
@@ -85,11 +92,76 @@ def test_damage_to_one_part_takes_all_back_to_the_cut_before(user):
 
 
 @needs_criu
-def test_a_killed_switch_is_recovered(user):
+@pytest.mark.parametrize(
+    ("victim", "cause"),
+    [("network.switch", "switch"), pytest.param("group.part", "supervisor", marks=slow)],
+)
+def test_a_killed_helper_is_recovered_on_its_node(user, victim, cause):
     submit_ring(user)
     user("checkpoint", "job")
-    assert "switch" in recover_from(user, part_process(user, 1, "network.switch").kill)["cause"]
+    assert cause in recover_from(user, part_process(user, 1, victim).kill)["cause"]
+    assert finish_ring(user)["allocations"] == 1
+
+
+@needs_criu
+def test_a_node_that_ends_its_processes_as_at_a_shutdown_does_not_fail_the_job(user):
+    submit_ring(user)
+    user("checkpoint", "job")
+    victims = [part_process(user, 1, "group.part"), *(workers.process_of(user, n) for n in (2, 3))]
+    user.allow(2)  # So that their peers fail.
+    recover_from(user, lambda: [each.terminate() for each in victims])
     finish_ring(user)
+
+
+@slow
+@needs_criu
+def test_a_part_that_is_stuck_on_its_storage_does_not_hold_up_a_cancel(user):
+    submit_ring(user)
+    (user.job_dir() / "workers/part-1/journal.log").chmod(0o400)
+    user("cancel", "job")
+    assert user.wait()["state"] == "cancelled"
+    user.wait_for_exit_of_processes()
+
+
+@slow
+@needs_criu
+def test_the_last_cut_waits_for_the_storage(user):
+    submit_ring(user, walltime="1h")
+    user("checkpoint", "job")
+    store_of(user, 1).chmod(0o500)
+    os.kill(current_owner(user.job_dir()).process.pid, signal.SIGUSR1)
+    user.until(lambda: len(user.events("setback", "job/workers/part-1")) > 9, "ten tries")
+    store_of(user, 1).chmod(0o700)
+    user.wait_for_events("restored")
+    assert user.events("ended")[0]["stopped_at"] == 2
+    finish_ring(user)
+
+
+SHARED_FILE = """
+import os, time
+rank, file = int(os.environ["RANK"]), os.open("all.bin", os.O_WRONLY | os.O_CREAT)
+for step in (1, 2):
+    while step == 2 and not os.path.exists("go"): time.sleep(0.02)
+    os.pwrite(file, str(step).encode(), 2 * rank + step - 1)
+    print("step", step, flush=True)
+while not os.path.exists("end"): time.sleep(0.02)
+"""
+
+
+@slow
+@needs_criu
+def test_a_file_that_several_parts_write_in_place_is_asked_about(user):
+    submit_on_one_node(user, [sys.executable, "-c", SHARED_FILE], count=2)
+    advance(user, 1, count=2)
+    user("checkpoint", "job")
+    (user.dir / "go").touch()
+    advance(user, 2, count=2)
+    workers.kill(user, 1)
+    status = user.wait()
+    assert status["state"] == "paused" and "checkpoint.ignore" in status["reason"]
+    (user.dir / "end").touch()
+    user("resume", "job", "--set=checkpoint.ignore=all.bin", "--wait")
+    assert (user.dir / "all.bin").read_text() == "1212"
 
 
 @needs_criu
@@ -189,7 +261,7 @@ time.sleep(600)
 def test_no_cut_counts_while_a_closed_connection_has_bytes_to_deliver(user):
     submit_on_one_node(user, [sys.executable, "-c", CLOSES_EARLY], count=2)
     advance(user, 1, count=2)
-    assert "not yet closed" in " ".join(user("checkpoint", "job", status=70).stderr.split())
+    assert "not yet accepted or closed" in " ".join(user("checkpoint", "job", status=70).stderr.split())
     (user.dir / "go").touch()
     advance(user, 2, count=2)
     user("checkpoint", "job")
@@ -223,7 +295,7 @@ def test_without_namespaces_a_node_names_signal(user, kind):
     assert "no network namespaces" in status["reason"] and "`engine: signal`" in status["reason"]
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.needs("criu", "slurm")
 def test_without_network_namespaces_submit_names_signal(slurm_user):
     prepare_node(slurm_user, "echo 0 > /proc/sys/user/max_net_namespaces")

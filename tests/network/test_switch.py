@@ -16,16 +16,22 @@ from ckptorch.sandbox.container import Container
 PORT = 5000
 
 
+def key_in(directory):
+    if not directory.exists():
+        directory.mkdir()
+        key.renew(directory)
+    return directory / key.FILE
+
+
 @pytest.fixture
 def new_part(tmp_path):
     """Returns the part's switch, and a UDP socket on its network."""
     with ExitStack() as resources:
 
         def make(number, job="job", launch="first"):
-            (tmp_path / job).mkdir(exist_ok=True)
             box = resources.enter_context(closing(Container(namespaces=True, own_network=True)))
             plug_in(box, address_of(number))
-            switch = Switch(box, key.provide(tmp_path / job), launch, is_local=True)
+            switch = Switch(box, key_in(tmp_path / job), launch, is_local=True)
             resources.callback(switch.close)
             end = resources.enter_context(box.new_socket(socket.AF_INET, socket.SOCK_DGRAM, 0))
             end.bind((address_of(number), PORT))
@@ -68,7 +74,7 @@ def test_without_the_jobs_key_nobody_is_let_in(new_part, tmp_path, has_other_key
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if has_other_key:
-        context.load_cert_chain(key.provide(tmp_path))
+        context.load_cert_chain(key_in(tmp_path / "another"))
     with (
         context.wrap_socket(socket.create_connection(("127.0.0.1", switch.port))) as link,
         pytest.raises(ssl.SSLError, match="alert"),

@@ -4,10 +4,11 @@ import socket
 import struct
 import sys
 import threading
+import time
 
 from gate import wait_for_step
 
-ECHO, BREAKS_OFF, CLOSED = ((sys.argv[1], port) for port in (7001, 7002, 7003))
+ECHO, BREAKS_OFF, CLOSED, SLOW = ((sys.argv[1], port) for port in range(7001, 7005))
 
 
 def echo(connection):
@@ -22,13 +23,21 @@ def break_off(connection):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
+def read_slowly(connection):
+    total = 0
+    while data := connection.recv(1 << 16):
+        total += len(data)
+        time.sleep(0.02)
+    print(f"{total}\n", end="", flush=True)
+
+
 def accept(server, handle):
     while True:
         threading.Thread(target=handle, args=[server.accept()[0]]).start()
 
 
 def serve():
-    for address, handle in ((ECHO, echo), (BREAKS_OFF, break_off)):
+    for address, handle in ((ECHO, echo), (BREAKS_OFF, break_off), (SLOW, read_slowly)):
         threading.Thread(target=accept, args=[socket.create_server(address), handle]).start()
     with socket.socket(type=socket.SOCK_DGRAM) as server:
         server.bind(ECHO)
@@ -69,7 +78,11 @@ def report(name, attempt):
 
 if sys.argv[2:]:
     serve()
-lasting = socket.create_connection(ECHO)
+with socket.socket() as given_up:
+    given_up.setblocking(False)
+    given_up.connect_ex(ECHO)
+lasting = socket.create_connection(ECHO, timeout=50)
+lasting.settimeout(None)
 report("download", download)
 report("datagram", datagram)
 report("closed", lambda: socket.create_connection(CLOSED))
@@ -80,3 +93,5 @@ report("after a cut", lambda: ask(lasting))
 print("step 2", flush=True)
 report("after a restore", lambda: lasting.recv(1))
 report("anew", lambda: ask(socket.create_connection(ECHO)))
+with socket.create_connection(SLOW) as upload:
+    upload.sendall(bytes(12_000_000))
