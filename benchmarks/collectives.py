@@ -22,7 +22,7 @@ from support.slurm_network import NetworkedSlurmCluster, NetworkedUser
 
 REPEATS = 3
 ROUNDS_BY_ROWS = {20_000: 200, 200_000: 60, 1_000_000: 25}
-RECOVERY_ROWS, SAVED_AT, LOST_AT = 1_000_000, 100, 105
+ALL_ROWS, SAVED_AT, LOST_AT = 2_000_000, 200, 240
 _TRACKER = [sys.executable, str(EXAMPLES / "workers-xgboost/tracker.py")]
 
 
@@ -94,30 +94,26 @@ def wait_for_round(user: NetworkedUser, number: int, since: float = 0.0) -> floa
 
 def losses(nodes: int) -> dict[str, tuple[float, float]]:
     """For each case, the seconds until a first round is done, and until the lost work is."""
-    command, found = booster(RECOVERY_ROWS, 10**6), {}
+    rows, found = ALL_ROWS // nodes, {}
     with new_user() as user:
-        began = time.time()
-        plain = workers.start_plainly(
-            user, booster(RECOVERY_ROWS, LOST_AT + 1), _TRACKER, user.cluster.nodes[:nodes]
-        )
-        ends = round_ends(next(iter([each.communicate()[0] for each in plain])))
+        began, hosts = time.time(), user.cluster.nodes[:nodes]
+        outputs = workers.run_plainly(user, booster(rows, LOST_AT + 1), _TRACKER, hosts)
+        ends = round_ends(outputs[0])
         found["restart"] = ends[0] - began, ends[LOST_AT] - began
         crew = {"count": nodes, "nodes": nodes, "recovery": "group", "spare": 1, "leader": _TRACKER}
-        user.submit(command, workers=crew)
+        user.submit(booster(rows, 10**6), workers=crew)
         wait_for_round(user, SAVED_AT)
+        collectives.cut(user)
         faults = {
             "dead worker": lambda: workers.process_of(user, 1).kill(),
             "lost node": lambda: user.cluster.power_off("n2"),
         }
-        collectives.cut(user)
-        saved_at = user.events("saved")[-1]["at"] - user.events("saved")[-1]["durable_s"]
-        first = min(number for number, at in round_ends(user.stdout()).items() if at > saved_at)
         for name, fault in faults.items():
-            wait_for_round(user, first + LOST_AT - SAVED_AT)
-            last, began = max(round_ends(user.stdout())), time.time()
-            collectives.recover_from(user, fault)
-            back = wait_for_round(user, last, began)
-            again = min(at for at in round_ends(user.stdout()).values() if at > began + 0.5)
+            wait_for_round(user, LOST_AT)
+            began = time.time()
+            recovered = collectives.recover_from(user, fault)["at"]
+            back = wait_for_round(user, LOST_AT, recovered)
+            again = min(at for at in round_ends(user.stdout()).values() if at > recovered)
             found[name] = again - began, back - began
     return found
 
