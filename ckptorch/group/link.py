@@ -15,12 +15,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import msgspec
 
 from ckptorch.base.durable import open_private
 from ckptorch.group import messages as m
+
+T = TypeVar("T")
 
 BEAT_S = 1.0
 _HOLD_AFTER_S = 5.0
@@ -153,6 +155,13 @@ class LinkToGroup(_Link):
 
     def next_order(self, *, wait: bool = True) -> m.Order | None:
         return self._orders.get() if wait or not self._orders.empty() else None
+
+    def wait_for(self, *kinds: type[T]) -> T | None:
+        """The next order of these kinds, or None if the part is to stop instead."""
+        while not self.is_told_to_stop:
+            if isinstance(order := self.next_order(), kinds):
+                return order
+        return None
 
     def _read(self) -> None:
         # Not sys.stdin, whose lock this thread would hold while Python exits.

@@ -7,34 +7,28 @@ Its supervisor lasts through recoveries, and runs the usual loop once for each l
 import logging
 import os
 import signal
-import socket
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import cache, partial
-from itertools import filterfalse
 from pathlib import Path
-from typing import TypeVar
 
 from ckptorch.base import host, nfs
 from ckptorch.base.processes import python_command
-from ckptorch.errors import CkptorchError, EngineError, UnfitNodeError
+from ckptorch.errors import CkptorchError, EngineError
 from ckptorch.group import messages as m
 from ckptorch.group.link import LinkToGroup
 from ckptorch.group.local_copy import LocalCopy
 from ckptorch.group.member import Step, begin_launch
-from ckptorch.network import key
-from ckptorch.network.control import Switch
-from ckptorch.network.interface import address_of
+from ckptorch.group.other_parts import OtherParts
 from ckptorch.record import events as e
 from ckptorch.record import worker_layout
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.journal import Journal, log
 from ckptorch.record.lease import Lease
 from ckptorch.runtime import private_network
-from ckptorch.runtime.processes import JobProcesses, Peers
-from ckptorch.runtime.scratch import Layout, scratch_path
+from ckptorch.runtime.processes import JobProcesses
 from ckptorch.runtime.selection import NoEngineError
 from ckptorch.supervisor import files
 from ckptorch.supervisor.allocation import supervise
@@ -47,94 +41,10 @@ from ckptorch.supervisor.single_job import HELD, SingleJob
 from ckptorch.supervisor.stop_watcher import WARNING
 from ckptorch.supervisor.workload import Context, Outcome, SaveResult, Stopped
 
-T = TypeVar("T")
-
 _ORPHAN = "ckptorch.group.orphan"
 _GIVEN_UP = "the cut was given up on another node"
 _LONGEST_DELIVERY_S = 300.0
 _TOLD_TO_STOP = Stopped("park")
-
-
-def _await(link: LinkToGroup, *kinds: type[T]) -> T | None:
-    """The next order of these kinds, or None if the part is to stop instead."""
-    while not link.is_told_to_stop:
-        if isinstance(order := link.next_order(), kinds):
-            return order
-    return None
-
-
-def _remove_if_empty(directory: str) -> bool:
-    try:
-        os.rmdir(directory)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return True
-
-
-@contextmanager
-def _blaming_the_node() -> Iterator[None]:
-    """An `EngineError` would count against the checkpoint."""
-    try:
-        yield
-    except EngineError as error:
-        raise UnfitNodeError(
-            f"It cannot join the job's private network: {error}. If the site keeps nodes from "
-            "connecting to each other, set `engine: signal` and let the ranks save themselves."
-        ) from error
-
-
-class _OtherParts(Peers):
-    """Keeps this part's processes in step with the others', through the switch and the link."""
-
-    def __init__(
-        self, job: JobDirectory, processes: JobProcesses, link: LinkToGroup, launch: m.Launch
-    ) -> None:
-        key_file = worker_layout.whole_directory(job.path) / key.FILE
-        key_file.open().close()  # An error of the storage is not to be taken for the node's.
-        with _blaming_the_node():
-            self.switch = Switch(
-                processes.container, key_file, launch.token, is_local=launch.is_local
-            )
-        self.has_met = False
-        self._container = processes.container
-        self._address = address_of(worker_layout.part_number(job.spec))
-        self._frames = Layout(scratch_path(job)).members / "frames.json"
-        self._link, self._launch = link, launch
-
-    def before_launch(self, not_empty: Sequence[str]) -> None:
-        """No member may run before all have their files back, since it might read another's."""
-        while True:
-            self._link.send(m.Ready(socket.gethostname(), self.switch.port, len(not_empty)))
-            order = _await(self._link, m.Connect, m.RemoveDirectories)
-            if isinstance(order, m.Connect):
-                break
-            if not order:
-                raise EngineError("its group was stopped")
-            not_empty = list(filterfalse(_remove_if_empty, not_empty))
-        self.has_met = True
-        here = order.switches.pop(self._address)[0]
-        peers = {
-            address: ("127.0.0.1" if node == here else node, port)
-            for address, (node, port) in order.switches.items()
-        }
-        with _blaming_the_node():
-            self.switch.connect(peers)
-        if self._launch.number:
-            self.switch.restore_frames(self._frames)
-
-    def before_freeze(self) -> None:
-        self.switch.hold()
-
-    def after_freeze(self) -> None:
-        private_network.check_is_settled(self._container)
-        self.switch.save_frames(self._frames)
-
-    def on_running(self) -> None:
-        self.switch.release()
-
-    def is_delivering(self) -> bool:
-        """In this order, which is the way that the bytes take."""
-        return private_network.is_sending_outside(self._container) or self.switch.is_delivering()
 
 
 class Part(SingleJob):
@@ -143,7 +53,7 @@ class Part(SingleJob):
     ) -> None:
         super().__init__(context, copy.path)
         self._link, self._launch, self._copy = link, launch, copy
-        self._others: _OtherParts | None = None
+        self._others: OtherParts | None = None
         self._save_order: m.Save | None = None
         self._finished: tuple[str, ...] = ()
         self._deliver_until: float | None = None
@@ -172,7 +82,7 @@ class Part(SingleJob):
     def _prepare(self, processes: JobProcesses) -> None:
         if self._others and self._others.has_met:
             raise EngineError("it has to be restored again, with another installation")
-        processes.peers = self._others = _OtherParts(self.job, processes, self._link, self._launch)
+        processes.peers = self._others = OtherParts(self.job, processes, self._link, self._launch)
         # It goes before the members do, so that their ends reach no other part.
         self._resources.enter_context(closing(self._others.switch))
 
@@ -217,7 +127,7 @@ class Part(SingleJob):
         except OSError as error:
             stored = m.Stored(None, explain(error), may_pass=True)
         self._link.send(stored)
-        settle = _await(self._link, m.Settle)
+        settle = self._link.wait_for(m.Settle)
         if settle:
             self._settle(settle, stored.number)
         if not (settle and settle.runs_on):
@@ -238,7 +148,7 @@ class Part(SingleJob):
         def meet_the_others() -> bool:
             """Nothing that a part does after its capture may reach one that is not yet captured."""
             self._link.send(m.Captured())
-            proceed = _await(self._link, m.Proceed)
+            proceed = self._link.wait_for(m.Proceed)
             if not proceed or proceed.how == "give up":
                 raise SaveCalledOffError(_GIVEN_UP)
             return proceed.how == "stay frozen"

@@ -42,9 +42,7 @@ def check_is_settled(container: Container) -> None:
     """The part must be frozen. An image has only the connections that a process has open."""
     for host, port in _peers_of_unsettled_connections(container):
         if ip_address(host) in interface.SUBNET:
-            raise EngineError(
-                f"a connection to {host}:{port} was not yet accepted or closed"
-            )
+            raise EngineError(f"a connection to {host}:{port} was not yet accepted or closed")
 
 
 def is_sending_outside(container: Container) -> bool:

@@ -261,7 +261,9 @@ time.sleep(600)
 def test_no_cut_counts_while_a_closed_connection_has_bytes_to_deliver(user):
     submit_on_one_node(user, [sys.executable, "-c", CLOSES_EARLY], count=2)
     advance(user, 1, count=2)
-    assert "not yet accepted or closed" in " ".join(user("checkpoint", "job", status=70).stderr.split())
+    assert "not yet accepted or closed" in " ".join(
+        user("checkpoint", "job", status=70).stderr.split()
+    )
     (user.dir / "go").touch()
     advance(user, 2, count=2)
     user("checkpoint", "job")
