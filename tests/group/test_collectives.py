@@ -20,6 +20,7 @@ from support.collectives import (
     submit_ring,
 )
 from support.jobs import program
+from support.slurm_jobs import preempt
 from support.slurm_network import NetworkedSlurmCluster, NetworkedUser
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("criu", "slurm")]
@@ -122,6 +123,16 @@ def test_it_moves_to_other_nodes_and_to_fewer(user):
     user("resume", "job", "--set=workers.nodes=2")
     assert finish_ring(user, count=3)["allocations"] == 3
     assert sorted({*hosts(user)}) == ["n1", "n2"]
+
+
+def test_preemption_is_no_fault_of_a_node_or_a_worker(user):
+    submit_ring(user, slurm={"partition": "low"})
+    cut(user)
+    advance(user, 2)
+    preempt(user.cluster, "n2")
+    user.wait_for_events("restored")
+    assert finish_ring(user)["allocations"] == 2
+    assert not user.events("setback")
 
 
 def test_a_suspended_job_loses_no_node(user):

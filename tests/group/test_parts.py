@@ -3,7 +3,9 @@
 import os
 import signal
 import sys
+import time
 
+import psutil
 import pytest
 
 from ckptorch.group.placement import place
@@ -57,6 +59,21 @@ def test_no_byte_is_lost_or_repeated_over_cuts_deaths_and_rehearsals(user):
     user("verify", "job")
     assert user("logs", "job", "--rank=3").stdout == workers.log(user, 3) != ""
     assert workers.each(finish_ring(user), "deaths") == [1, 0, 1, 1]
+
+
+@needs_criu
+def test_a_part_that_is_captured_late_has_nothing_from_after_the_others_capture(user):
+    submit_ring(user)
+    late, early = part_process(user, 1, "group.part"), workers.process_of(user, 0)
+    late.suspend()  # Its workers and its switch run on.
+    asking = user.start("checkpoint", "job")
+    user.until(lambda: early.status() == psutil.STATUS_TRACING_STOP, "a freeze")
+    time.sleep(1)  # If the other part ran on, it would send hundreds of blocks meanwhile.
+    late.resume()
+    assert asking.wait() == 0
+    recover_from(user, lambda: workers.kill(user, 1))
+    advance(user, 2)
+    finish_ring(user)
 
 
 @slow
