@@ -120,14 +120,33 @@ def test_a_killed_helper_is_recovered_on_its_node(user, victim, cause):
     assert finish_ring(user)["allocations"] == 1
 
 
+FAILS_WITH_ITS_PEER = """
+import os, select, socket, time
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if os.environ["RANK"] == "0":
+    peer = socket.create_server(address).accept()[0]
+else:
+    while (peer := socket.socket()).connect_ex(address): time.sleep(0.02)
+print("step 1", flush=True)
+while not os.path.exists("end"):
+    if select.select([peer], [], [], 0.02)[0] and not os.path.exists("end"): exit(1)
+"""
+
+
 @needs_criu
 def test_a_node_that_ends_its_processes_as_at_a_shutdown_does_not_fail_the_job(user):
-    submit_ring(user)
+    submit_on_one_node(user, [sys.executable, "-c", FAILS_WITH_ITS_PEER], count=2)
+    advance(user, 1, count=2)
     user("checkpoint", "job")
-    victims = [part_process(user, 1, "group.part"), *(workers.process_of(user, n) for n in (2, 3))]
-    user.allow(2)  # So that their peers fail.
-    recover_from(user, lambda: [each.terminate() for each in victims])
-    finish_ring(user)
+    supervisor = part_process(user, 1, "group.part")
+    supervisor.suspend()  # Until the other part has failed.
+    for victim in (supervisor, workers.process_of(user, 1)):
+        victim.terminate()
+    user.wait_for_events("ended", name="job/workers/part-0")
+    supervisor.resume()
+    user.until(lambda: user.events("recovered") or user.events("ended"), "a verdict")
+    (user.dir / "end").touch()
+    assert user.wait()["state"] == "completed"
 
 
 @slow
