@@ -5,11 +5,13 @@ raise the count in a made-up cgroup.
 """
 
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
 
 from support import workers
+from support.collectives import submit_on_one_node
 from support.jobs import program
 from support.slurm_jobs import COMMAND, STATUS, STEPS, uninterrupted_output
 
@@ -76,13 +78,15 @@ def test_a_program_that_fails_for_a_killed_child_keeps_its_own_status(user, kern
     assert (user.status()["exit_code"], len(user.events("started"))) == (3, 1)
 
 
-def test_a_script_that_hides_the_kill_keeps_its_checkpoints(user, kernel):
-    command = "echo up; until [ -e gate ]; do sleep 0.05; done"
-    user.submit(command, engine="criu", checkpoint={"after_completion": "delete"})
+@pytest.mark.parametrize("is_group", [False, True])
+def test_a_script_that_hides_the_kill_keeps_its_checkpoints(user, kernel, is_group):
+    command = "echo up; until [ -e end ]; do sleep 0.05; done"
+    submit = partial(submit_on_one_node, user) if is_group else user.submit
+    submit(command, engine="criu", checkpoint={"after_completion": "delete"})
     user.wait_for_output("up")
     user("checkpoint", "job")
     kernel.count()
-    user.allow(1)
+    (user.dir / "end").touch()
     status = user.wait()
     assert (status["state"], status["next_command"]) == ("completed", None)
     assert "lack of memory" in status["warnings"][-1]
