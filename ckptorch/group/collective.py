@@ -37,6 +37,10 @@ _SHARED_FILES = (
     "Workers that began on different nodes count as somebody else to each other. If they write "
     "to one file, list it in checkpoint.ignore."
 )
+_FIREWALL = (
+    "The job's private network needs that. If the site keeps nodes from connecting to each other, "
+    "set `engine: signal` and let the ranks save themselves."
+)
 _PATIENCE_S = 30.0
 _STORAGE_NAP_S = 0.5
 
@@ -264,7 +268,10 @@ class Collective(Workers):
         self.wait_until(have_ended)
 
     def _is_broken(self) -> bool:
-        return any(not p.is_running or p.has_exited or p.reply(m.Failing) for p in self._parts)
+        return any(
+            not p.is_running or p.has_exited or p.reply(m.Failing) or p.reply(m.Unreachable)
+            for p in self._parts
+        )
 
     def _wind_up(self) -> Outcome:
         """End all parts, and return the cause."""
@@ -272,6 +279,7 @@ class Collective(Workers):
         if any(part.is_lost for part in self._parts):
             since -= LOST_AFTER_BEATS * BEAT_S
         first = next((part for part in self._parts if not part.is_running), self._parts[0])
+        unreachable = self._unreachable_node()  # Before any switch is ended.
         self.close()
         signalled = [p for p in self._parts if p.has_exited or (p.ended and p.ended.keeps_ticket)]
         if signalled and (stop := self.watcher.stop_that_explains_an_exit()):
@@ -290,13 +298,23 @@ class Collective(Workers):
         if not cause and (failure := self.first_failure()):
             reason = f"{failure.reason} {_SHARED_FILES}" if failure.conflicts else failure.reason
             return replace(failure, reason=reason)
-        cause = cause or e.Setback("crash", first.why_ended(), host=first.node)
+        cause = cause or unreachable or e.Setback("crash", first.why_ended(), host=first.node)
         if cause.kind == "lost":
             self.journal.record(*self._lost_nodes()[1:])  # The loop records the first.
         elif cause is self._setback:
             cause = replace(cause, number=self._origin)
         self._recovering = self._recovering or (cause, since)
         return cause
+
+    def _unreachable_node(self) -> e.Setback | None:
+        """Either end may be at fault, but a firewall more often keeps connections out than in."""
+        nodes = {address_of(number): part.node for number, part in enumerate(self._parts)}
+        for part in self._parts:
+            if found := part.reply(m.Unreachable):
+                node = nodes[found.address]
+                reason = f"Node {part.node} cannot connect to {node}: {found.error}. {_FIREWALL}"
+                return e.Setback("unfit", reason, host=node)
+        return None
 
     def _lost_nodes(self) -> list[e.Setback]:
         """Not one whose supervisor has exited on an order, and not this very node."""

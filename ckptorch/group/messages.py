@@ -91,6 +91,14 @@ class Ready(_Message, frozen=True):
     """How many it has not been able to remove."""
 
 
+class Unreachable(_Message, frozen=True):
+    """It cannot connect to another part's switch, and waits for `Stop`."""
+
+    address: str
+    """That part's, on the private network."""
+    error: str
+
+
 class Running(_Message, frozen=True):
     from_copy: bool
     """It was restored from a copy on its own node."""
@@ -125,4 +133,4 @@ class Idle(_Message, frozen=True):
     """Of its node's memory."""
 
 
-Reply = Pong | Ready | Running | Captured | Stored | Finished | Failing | Idle
+Reply = Pong | Ready | Unreachable | Running | Captured | Stored | Finished | Failing | Idle

@@ -18,6 +18,8 @@ from ckptorch.runtime import private_network
 from ckptorch.runtime.processes import JobProcesses, Peers
 from ckptorch.runtime.scratch import Layout, scratch_path
 
+_STOPPED = "its group was stopped"
+
 
 def _remove_if_empty(directory: str) -> bool:
     try:
@@ -34,8 +36,8 @@ def _blaming_the_node() -> Iterator[None]:
         yield
     except EngineError as error:
         raise UnfitNodeError(
-            f"It cannot join the job's private network: {error}. If the site keeps nodes from "
-            "connecting to each other, set `engine: signal` and let the ranks save themselves."
+            f"It cannot join the job's private network: {error}. If no node can, set "
+            "`engine: signal` and let the ranks save themselves."
         ) from error
 
 
@@ -63,7 +65,7 @@ class OtherParts(Peers):
             if isinstance(order, m.Connect):
                 break
             if not order:
-                raise EngineError("its group was stopped")
+                raise EngineError(_STOPPED)
             not_empty = list(filterfalse(_remove_if_empty, not_empty))
         self.has_met = True
         here = order.switches.pop(self._address)[0]
@@ -72,7 +74,11 @@ class OtherParts(Peers):
             for address, (node, port) in order.switches.items()
         }
         with _blaming_the_node():
-            self.switch.connect(peers)
+            unreachable = self.switch.connect(peers)
+        if unreachable:
+            self._link.send(m.Unreachable(*unreachable))
+            self._link.wait_for()  # If its switch ended now, the others would blame this node.
+            raise EngineError(_STOPPED)
         if self._launch.number:
             self.switch.restore_frames(self._frames)
 

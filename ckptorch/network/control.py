@@ -52,8 +52,10 @@ class Switch:
             self.close()
             raise
 
-    def connect(self, peers: Mapping[str, Address]) -> None:
-        self._call("connect", dict(peers))
+    def connect(self, peers: Mapping[str, Address]) -> tuple[str, str] | None:
+        """Returns the key of the first peer that cannot be reached, and why."""
+        unreachable: tuple[str, str] | None = self._call("connect", dict(peers))
+        return unreachable
 
     def hold(self) -> None:
         self._call("hold")

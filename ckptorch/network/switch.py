@@ -52,12 +52,22 @@ class _Switch:
         port: int = self._listener.getsockname()[1]
         return port
 
-    def connect(self, peers: dict[str, Address]) -> None:
-        """`peers` has each other part's switch, by that part's address on the private network."""
+    def connect(self, peers: dict[str, Address]) -> tuple[str, str] | None:
+        """`peers` has each other part's switch, by that part's address on the private network.
+
+        Returns the first such address that cannot be reached, and why.
+        """
         self._peers = {socket.inet_aton(address): peer for address, peer in peers.items()}
-        with ThreadPoolExecutor(_MOST_HANDSHAKES) as pool:
-            tunnels = pool.map(self._open_tunnel, self._peers.values())
-            self._tunnels = dict(zip(self._peers, tunnels, strict=True))
+        pool = ThreadPoolExecutor(_MOST_HANDSHAKES)
+        tries = {address: pool.submit(self._open_tunnel, peer) for address, peer in peers.items()}
+        try:
+            for address, attempt in tries.items():
+                self._tunnels[socket.inet_aton(address)] = attempt.result()
+        except OSError as error:
+            return address, f"{error} (port {peers[address][1]})"
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return None
 
     def hold(self) -> None:
         with self._outward_lock, self._inward_lock:
@@ -105,10 +115,7 @@ class _Switch:
     # Tunnels. Each carries frames one way, from the switch that opened it.
 
     def _open_tunnel(self, peer: Address) -> Tunnel:
-        try:
-            return Tunnel(socket.create_connection(peer, HANDSHAKE_S), self._client, self._launch)
-        except OSError as error:
-            raise OSError(f"cannot reach port {peer[1]} of {peer[0]}: {error}") from error
+        return Tunnel(socket.create_connection(peer, HANDSHAKE_S), self._client, self._launch)
 
     def _accept(self) -> None:
         while True:

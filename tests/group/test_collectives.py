@@ -125,6 +125,21 @@ def test_it_moves_to_other_nodes_and_to_fewer(user):
     assert sorted({*hosts(user)}) == ["n1", "n2"]
 
 
+def test_a_node_behind_a_firewall_is_avoided_and_costs_no_checkpoint(user):
+    submit_ring(user, count=3, nodes=3, limits={"retries": 0})
+    user("pause", "job")
+    user.cluster.only_on("n1", "n2", "n3")
+    user.cluster.block("n2", "n3")
+    user("resume", "job")
+    user.wait_for_events("setback")
+    user.cluster.only_on("n1", "n2", "n3", "n4")
+    finish_ring(user, count=3)
+    [setback] = user.events("setback")
+    assert (setback["kind"], setback["host"]) == ("unfit", "n3")
+    assert "n2 cannot connect to n3" in setback["reason"] and "engine: signal" in setback["reason"]
+    assert (hosts(user), len(user.events("restored"))) == (["n1", "n2", "n4"], 1)
+
+
 def test_preemption_is_no_fault_of_a_node_or_a_worker(user):
     submit_ring(user, slurm={"partition": "low"})
     cut(user)

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from ckptorch.errors import EngineError
 from ckptorch.network import key
 from ckptorch.network.control import Switch
 from ckptorch.network.interface import address_of
@@ -42,7 +41,7 @@ def new_part(tmp_path):
 
 
 def connect(switch, other, number):
-    switch.connect({address_of(number): ("127.0.0.1", other.port)})
+    return switch.connect({address_of(number): ("127.0.0.1", other.port)})
 
 
 def test_frames_that_were_held_are_saved_and_delivered_after_a_restore(new_part, tmp_path):
@@ -64,8 +63,8 @@ def test_frames_that_were_held_are_saved_and_delivered_after_a_restore(new_part,
     [({"job": "another"}, "certificate verify failed"), ({"launch": "other"}, "another launch")],
 )
 def test_a_switch_sends_only_to_its_own_job_and_launch(new_part, stranger, cause):
-    with pytest.raises(EngineError, match=cause):
-        connect(new_part(0)[0], new_part(1, **stranger)[0], 1)
+    address, error = connect(new_part(0)[0], new_part(1, **stranger)[0], 1)
+    assert address == address_of(1) and cause in error
 
 
 @pytest.mark.parametrize("has_other_key", [False, True])

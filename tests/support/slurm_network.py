@@ -67,6 +67,11 @@ class NetworkedSlurmCluster(SlurmCluster):
         """Its processes go on, and SLURM is not told."""
         self._order(f"ip link set {node} down")
 
+    def block(self, node, other):
+        """From now on, `node` can send nothing to `other`."""
+        inside = f"nsenter --net=/proc/{(self.dir / f'{node}.init').read_text().strip()}/ns/net"
+        self._order(f"{inside} ip route add prohibit {self.address(other)}")
+
     def power_off(self, node):
         """Its processes and its disk are lost. Neither their peers nor SLURM are told."""
         if not self._is_on(node):
