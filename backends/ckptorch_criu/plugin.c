@@ -216,6 +216,14 @@ int fchown(int descriptor, uid_t user, gid_t group) {
     return result != 0 && (errno == EINVAL || errno == EROFS) && isatty(descriptor) ? 0 : result;
 }
 
+/* A restore says of every socket whether the kernel may resize its buffers, if the kernel that saved it
+ * could tell. Before Linux 5.14 there is no such option, and the buffers keep their saved sizes. */
+int setsockopt(int descriptor, int level, int name, const void *value, socklen_t size) {
+    enum { BUFFER_LOCK = 72 };
+    int result = syscall(SYS_setsockopt, descriptor, level, name, value, size);
+    return result != 0 && errno == ENOPROTOOPT && level == SOL_SOCKET && name == BUFFER_LOCK ? 0 : result;
+}
+
 #ifdef __x86_64__
 /* Whether a call can begin again without harm. One with a relative timeout would wait all of it
  * anew, and never end if saves come faster. waits.c deals with the common ones of those. */

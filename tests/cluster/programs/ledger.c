@@ -2,13 +2,16 @@
  * and exits with 7. Each step changes files in a way that shows if it is replayed without a rollback.
  * With `deleted`, it also keeps its past steps in a file that it has deleted and holds twice.
  * With `large`, each step changes all of 16 MiB of memory, so that a save takes a while.
- * With `ipc`, it counts in a System V semaphore and a shared segment, neither the first of its kind. */
+ * With `ipc`, it counts in a System V semaphore and a shared segment, neither the first of its kind,
+ * and passes its sum on to the next step through a Unix socket and a TCP connection. */
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/sem.h>
 #include <sys/shm.h>
+#include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -47,6 +50,17 @@ static void check_clocks(void) {
     real = time(NULL);
 }
 
+static void connect_pair(int ends[2]) {
+    struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof address;
+    int listener = checked(socket(AF_INET, SOCK_STREAM, 0), "socket");
+    checked(bind(listener, (void *)&address, size), "bind");
+    checked(listen(listener, 1), "listen");
+    checked(getsockname(listener, (void *)&address, &size), "getsockname");
+    checked(connect(ends[0] = socket(AF_INET, SOCK_STREAM, 0), (void *)&address, size), "connect");
+    ends[1] = checked(accept(listener, NULL, NULL), "accept");
+}
+
 int main(int argc, char **argv) {
     int held = checked(open("held.txt", O_WRONLY | O_CREAT | O_APPEND, 0666), "held.txt");
     int deleted = -1, reader = -1;
@@ -57,12 +71,14 @@ int main(int argc, char **argv) {
         reader = checked(open("deleted", O_RDONLY), "deleted");
         checked(unlink("deleted"), "deleted");
     }
-    int semaphore = -1, *shared = NULL;
+    int semaphore = -1, *shared = NULL, pairs[2][2];
     if (argc > 2 && strcmp(argv[2], "ipc") == 0) {
         semctl(semget(IPC_PRIVATE, 1, 0600), 0, IPC_RMID);
         shmctl(shmget(IPC_PRIVATE, 4096, 0600), IPC_RMID, NULL);
         semaphore = checked(semget(IPC_PRIVATE, 1, 0600), "semget");
         shared = shmat(checked(shmget(IPC_PRIVATE, 4096, 0600), "shmget"), NULL, 0);
+        checked(socketpair(AF_UNIX, SOCK_STREAM, 0, pairs[0]), "socketpair");
+        connect_pair(pairs[1]);
     }
     long sum = 0;
     for (int step = 1; step <= atoi(argv[1]); step++) {
@@ -75,6 +91,13 @@ int main(int argc, char **argv) {
         if (shared) {
             checked(semop(semaphore, &(struct sembuf){0, step}, 1), "semop");
             sum += *shared += semctl(semaphore, 0, GETVAL);
+            for (int pair = 0; pair < 2; pair++) {
+                long earlier = 0;
+                if (step > 1)
+                    checked(read(pairs[pair][1], &earlier, sizeof earlier), "read");
+                sum += earlier;
+                checked(write(pairs[pair][0], &sum, sizeof sum), "write");
+            }
         }
         sum += step * step + mixed % 1000;
         checked(dprintf(held, "%ld\n", sum), "held.txt");
