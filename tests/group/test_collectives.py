@@ -200,36 +200,33 @@ def test_a_real_collective_gives_the_model_of_an_uninterrupted_run(user, library
     """Across three allocations, with a killed worker, a lost node, and one lost during a cut."""
     example, script, steps, result = EXAMPLES[library]
     user.copy_example(example)
-    command = [sys.executable, script, str(steps)]
+    paced = workers.PacedExample(user, script, steps, stretches=9)
     leader = [sys.executable, "tracker.py"] if library == "xgboost" else None
 
-    def make_progress():
-        lines = user.stdout().count("\n")
-        user.until(lambda: user.stdout().count("\n") >= lines + 2, "more output")
-
     def lose(fault):
-        make_progress()
+        paced.advance()
         cut(user)
-        make_progress()
+        paced.advance()
         lost = hosts(user)[1]
         recover_from(user, fault)
         user.cluster.power_on(lost)
-        make_progress()
+        paced.advance()
 
     crew = {"count": 4, "nodes": 2, "recovery": "group", "spare": 1, "leader": leader}
-    user.submit(command, workers=crew)
-    make_progress()
+    user.submit(paced.command, workers=crew)
+    paced.advance()
     cut(user)
-    make_progress()
+    paced.advance()
     recover_from(user, lambda: workers.kill(user, 2))
     lose(lambda: user.cluster.power_off("n2"))
     requeue_onto(user, "n3", "n4", "n5")
     lose(lambda: lose_node_during_a_cut(user, 1))
     requeue_onto(user, "n2", "n4", "n5")
-    status = user.wait()
+    status = paced.finish()
     assert (status["state"], status["allocations"]) == ("completed", 3), user.log()
     placements = [" ".join(each["hosts"].values()) for each in user.events("placed")]
     assert placements == ["n1 n2", "n1 n2", "n1 n3", "n3 n4", "n3 n5", "n2 n4"]
+    command = [sys.executable, script, str(steps)]
     plain = workers.run_plainly(user, command, leader, ["n1", "n1", "n3", "n3"])
     assert result in plain[0]
     outputs = [workers.log(user, rank) for rank in range(4)]

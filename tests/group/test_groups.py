@@ -1,7 +1,6 @@
 """`recovery: group`: all go back together."""
 
 import os
-import sys
 
 import pytest
 
@@ -155,26 +154,22 @@ EXAMPLES = {
 def test_a_real_collective_killed_three_times_ends_as_an_undisturbed_one(user, library, engine):
     example, script, steps, result = EXAMPLES[library]
     user.copy_example(example)
-    settings = [f"command=[{sys.executable}, -u, {script}, {steps}]", f"engine={engine}"]
+    paced = workers.PacedExample(user, script, steps, stretches=5)
+    settings = [f"command=[{', '.join(paced.command)}]", f"engine={engine}"]
     settings += ["walltime=1h", "checkpoint={every: never, rehearse: never}", "scheduler=local"]
     options = [f"--set={each}" for each in settings]
-
-    def make_progress():
-        lines = user.stdout().count("\n")
-        user.until(lambda: user.stdout().count("\n") >= lines + 3, "more output")
-
     user("submit", "job.yaml", "--name=job", *options)
     for kills in range(3):
-        make_progress()
+        paced.advance()
         if kills:
             user("checkpoint", "job")
-            make_progress()
+            paced.advance()
         runs = len(user.events("started") + user.events("restored"))
         workers.kill(user, kills % 2)
         user.until(
             lambda n=runs: len(user.events("started") + user.events("restored")) > n, "a recovery"
         )
-    status = user.wait()
+    status = paced.finish()
     assert (status["state"], status["allocations"]) == ("completed", 1), user.log()
     assert sum(workers.each(status, "deaths")) == 3
     user("submit", "job.yaml", "--name=calm", *options, "--wait")

@@ -1,9 +1,12 @@
 """Looking at a job's workers, and killing them."""
 
 import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
+
+from support.jobs import PROGRAMS
 
 
 def log(user, rank, name="job"):
@@ -66,3 +69,23 @@ def run_plainly(user, command, leader, nodes):
     """Each rank's output."""
     outputs = [each.communicate()[0] for each in start_plainly(user, command, leader, nodes)]
     return outputs[: len(nodes)]
+
+
+class PacedExample:
+    """An example that cannot end before `finish`. `advance` may be called `stretches` times."""
+
+    def __init__(self, user, script, steps, stretches):
+        arguments = PROGRAMS / "paced.py", steps // (stretches + 1), script, steps
+        self.command = [sys.executable, *map(str, arguments)]
+        self._user, self._left = user, list(range(stretches + 2))
+
+    def advance(self):
+        """Returns while it runs on, unless it is much faster than the test."""
+        lines = self._user.stdout().count("\n")
+        (self._user.dir / f"go-{self._left.pop(0)}").touch()
+        self._user.until(lambda: self._user.stdout().count("\n") >= lines + 3, "more output")
+
+    def finish(self):
+        for number in self._left:
+            (self._user.dir / f"go-{number}").touch()
+        return self._user.wait()
