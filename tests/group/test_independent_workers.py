@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ckptorch.group.member import Member
+from ckptorch.group.member import Member, worker_spec
 from ckptorch.record.jobdir import JobDirectory
 from ckptorch.record.lease import current_owner
 from ckptorch.spec.model import JobSpec, Limits, Workers
@@ -86,7 +86,7 @@ def test_evictions_before_a_checkpoint_are_not_held_against_a_worker(user, monke
     monkeypatch.setenv("CKPTORCH_TEST_USER", str(user.root))
     keys = {"engine": "criu", "limits": Limits(retries=0), "workers": Workers()}
     whole = JobDirectory.create(user.job_dir(), JobSpec("job", "sleep 600", str(user.dir), **keys))
-    member = Member(whole, "0", "node", (), "127.0.0.1")
+    member = Member(whole, "0", worker_spec(whole, "0", "127.0.0.1"), "node")
     for _ in range(2):
         member.launch("ticket", None)
         user.until(lambda: not member.look() and (member.is_up or not member.is_running), "it")
