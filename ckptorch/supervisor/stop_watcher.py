@@ -84,7 +84,7 @@ class StopWatcher:
         """Ask the scheduler now. Returns how long to wait before asking again."""
         if not self._allocation:
             return 0.0
-        asked = time.monotonic()
+        asked = time.monotonic()  # So a slow answer makes the deadline early, and never late.
         outlook = self._allocation.outlook()
         if outlook.remaining_s is not None:
             self._announced_deadline = asked + outlook.remaining_s

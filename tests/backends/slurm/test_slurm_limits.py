@@ -1,7 +1,5 @@
 """Real time limits. SLURM's shortest is a minute, so each test runs several jobs side by side."""
 
-import time
-
 import pytest
 
 from support.slurm_jobs import STATUS, STEPS
@@ -58,8 +56,9 @@ def test_time_min_fits_a_gap_and_then_asks_for_everything(make_slurm_cluster, ma
     granted_s = int(user.field("TimeLimit").split(":")[0]) * 60
     plan = user.events("planned")[0]
     assert 120 <= granted_s <= 300
-    assert granted_s - (time.time() - user.events("submitted")[0]["at"]) - 1 < plan["remaining_s"]
-    assert plan["remaining_s"] <= granted_s
+    # The time that SLURM took to answer is taken off twice, and it rounds the start down.
+    elapsed_s = plan["at"] - user.events("submitted")[0]["at"]
+    assert granted_s - 2 * elapsed_s - 1 < plan["remaining_s"] <= granted_s
 
     cluster.run("scontrol", "delete", "ReservationName=gap")
     cluster.run("scancel", "--batch", "--signal=USR1", user.id())
