@@ -108,6 +108,20 @@ def test_damage_to_one_part_takes_all_back_to_the_cut_before(user):
     finish_ring(user)
 
 
+@slow
+@needs_criu
+def test_a_damaged_checkpoint_that_is_in_no_cut_is_not_held_against_the_cut(user):
+    submit_ring(user)
+    user("pause", "job")
+    (store_of(user, 1) / "00000002.manifest").write_bytes(b"left by a node that was lost")
+    user("resume", "job")
+    user.wait_for_events("restored")
+    recover_from(user, lambda: workers.kill(user, 1))
+    assert [each["kind"] for each in user.events("setback")] == ["crash"]
+    assert [each["state"] for each in user.checkpoints()] == ["good"]
+    finish_ring(user)
+
+
 @needs_criu
 @pytest.mark.parametrize(
     ("victim", "cause"),
