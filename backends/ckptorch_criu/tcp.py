@@ -11,8 +11,9 @@ import socket
 import struct
 import termios
 import time
-from collections.abc import Container, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -35,7 +36,7 @@ _HAS_RECEIVED_ALL = (TcpState.CLOSE_WAIT, TcpState.CLOSING, TcpState.LAST_ACK, T
 _UNACCEPTED = (TcpState.ESTABLISHED, TcpState.CLOSE_WAIT, TcpState.SYN_RECV)
 _TIME_WAIT_S = 65.0
 _PATIENCE_S = 10.0
-_TRIES_TO_FILL = 8
+_TUNED_SEND_BUFFERS = Path("/proc/sys/net/ipv4/tcp_wmem")
 
 
 class BytesLostError(EngineError):
@@ -202,22 +203,56 @@ def _drain(sender: socket.socket, receiver: socket.socket) -> bytes:
 
 
 def _fill(sender: socket.socket, receiver: socket.socket, data: bytes) -> None:
-    """Put `data` into an empty connection that nobody reads."""
-    for _ in range(_TRIES_TO_FILL):
-        left, progressed = memoryview(data), time.monotonic()
-        while left and time.monotonic() - progressed < 0.05:
-            try:
-                left = left[sender.send(left, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
-                progressed = time.monotonic()
-            except BlockingIOError:
-                receiver.setsockopt(_TCP, socket.TCP_QUICKACK, 1)
-                time.sleep(0.002)
-        if not left:
-            return
-        # A larger buffer takes effect only once the receiver has room to announce.
-        _make_room(receiver, len(left))
-        _drain(sender, receiver)
-    raise EngineError(f"{len(data)} bytes do not fit into a connection. See net.ipv4.tcp_rmem")
+    """Put `data` into an empty connection that nobody reads.
+
+    What a connection can hold varies a little each time, so what a full one held may not fit again
+    at the first try.
+    """
+    if not (left := _count_unsent(sender, receiver, data)):
+        return
+    give_up_at = time.monotonic() + _PATIENCE_S
+    with _largest_send_buffer(sender):
+        while left:
+            if time.monotonic() > give_up_at:
+                raise EngineError(
+                    f"{len(data)} bytes do not fit into a connection. See net.ipv4.tcp_rmem"
+                )
+            # A larger buffer takes effect only once the receiver has room to announce.
+            _make_room(receiver, left)
+            _drain(sender, receiver)
+            left = _count_unsent(sender, receiver, data)
+
+
+def _count_unsent(sender: socket.socket, receiver: socket.socket, data: bytes) -> int:
+    """Send as much as fits."""
+    left, progressed = memoryview(data), time.monotonic()
+    while left and time.monotonic() - progressed < 0.05:
+        try:
+            left = left[sender.send(left, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
+            progressed = time.monotonic()
+        except BlockingIOError:
+            receiver.setsockopt(_TCP, socket.TCP_QUICKACK, 1)
+            time.sleep(0.002)
+    return len(left)
+
+
+@contextmanager
+def _largest_send_buffer(sender: socket.socket) -> Iterator[None]:
+    """Only for a while, or the job would fill that too, and leave no room for the next save."""
+    with socket.socket() as probe:
+        probe.setsockopt(_SOCKET, socket.SO_SNDBUF, 1 << 29)
+        largest = probe.getsockopt(_SOCKET, socket.SO_SNDBUF)
+    usual = sender.getsockopt(_SOCKET, socket.SO_SNDBUF)
+    with ExitStack() as undo:
+        # Setting a size ends the kernel's own tuning, which may go further than a user may.
+        if largest > int(_TUNED_SEND_BUFFERS.read_text().split()[-1]):
+            with suppress(OSError):  # Before Linux 5.14.
+                locks = sender.getsockopt(_SOCKET, _SO_BUF_LOCK)
+                undo.callback(sender.setsockopt, _SOCKET, _SO_BUF_LOCK, locks)
+            # The kernel doubles what it is given.
+            undo.callback(sender.setsockopt, _SOCKET, socket.SO_SNDBUF, usual // 2)
+            sender.setsockopt(_SOCKET, socket.SO_SNDBUF, largest // 2)
+        yield
 
 
 def _make_room(receiver: socket.socket, more: int) -> None:
